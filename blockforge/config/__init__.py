@@ -1,0 +1,1 @@
+"""From what users write to a spec: files, hosts, presets and diagnostics."""

@@ -1,0 +1,29 @@
+"""What a block is: frozen pydantic models and their arithmetic, with no MLX."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from blockforge.spec.base import BlockSpec, Projection, Tensor
+from blockforge.spec.dense import DenseSpec, GatedSpec, PlainSpec
+from blockforge.spec.moe import GroupsSpec, MoESpec
+from blockforge.spec.quantization import Packing, QuantizationSpec
+from blockforge.spec.residual import NormSpec, ResidualSpec
+
+Spec = Annotated[PlainSpec | GatedSpec | MoESpec | ResidualSpec, Field(discriminator="type")]
+
+__all__ = [
+    "BlockSpec",
+    "DenseSpec",
+    "GatedSpec",
+    "GroupsSpec",
+    "MoESpec",
+    "NormSpec",
+    "Packing",
+    "PlainSpec",
+    "Projection",
+    "QuantizationSpec",
+    "ResidualSpec",
+    "Spec",
+    "Tensor",
+]

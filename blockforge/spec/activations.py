@@ -1,0 +1,60 @@
+"""The names of the activations, and what other libraries call them."""
+
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+
+from blockforge.errors import closest, shown
+from blockforge.spec.fields import invalid
+
+ACTIVATIONS = {
+    "gelu": ["gelu_python", "gelu_erf"],
+    "gelu_tanh": [
+        "gelu_approx",
+        "gelu_approximate",
+        "gelu_new",
+        "gelu_pytorch_tanh",
+        "gelu_python_tanh",
+    ],
+    "quick_gelu": ["gelu_fast_approx", "quickgelu"],
+    "silu": ["swish"],
+    "relu": [],
+    "relu2": ["relu_squared", "squared_relu"],
+    "sigmoid": [],
+    "identity": ["linear"],
+}
+SPELLINGS = {alias: name for name, aliases in ACTIVATIONS.items() for alias in (name, *aliases)}
+
+# Names of a whole gated block, which people write where its activation belongs.
+GATED_NAMES = {
+    "swiglu": "silu",
+    "geglu": "gelu",
+    "reglu": "relu",
+    "glu": "sigmoid",
+    "gated_silu": "silu",
+    "gated_relu": "relu",
+    "gated_gelu": "gelu_tanh",
+}
+
+
+def plain_spelling(name: str) -> str:
+    return name.strip().lower().replace("-", "_")
+
+
+def activation_name(value: Any) -> str:
+    """Our name for an activation, in any library's spelling."""
+    word = plain_spelling(value) if isinstance(value, str) else ""
+    if word in SPELLINGS:
+        return SPELLINGS[word]
+    if word in GATED_NAMES:
+        advice = f"it is a gated block; write `type: gated, activation: {GATED_NAMES[word]}`"
+    elif word == "gelu_fast":
+        advice = "write gelu_tanh for transformers' gelu_fast, or quick_gelu for MLX's fast GELU"
+    elif near := closest(word, SPELLINGS):
+        advice = f"did you mean {SPELLINGS[near]!r}?"
+    else:
+        advice = f"choose from {', '.join(ACTIVATIONS)}"
+    raise invalid("unknown-activation", f"no activation {shown(value)}; {advice}")
+
+
+Activation = Annotated[str, BeforeValidator(activation_name)]

@@ -1,0 +1,251 @@
+"""What every type of spec shares: its width, its dtype, and the arithmetic of its weights."""
+
+from collections.abc import Iterator, Mapping
+from math import prod
+from typing import Any, ClassVar, NamedTuple, Self
+
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
+
+from blockforge.errors import Problem, SpecError, shown, suggestion
+from blockforge.spec.fields import DTYPE_BYTES, Dtype, Model, Width, invalid
+from blockforge.spec.quantization import Packing, QuantizationSpec, names_part
+
+Shape = tuple[int, ...]
+OUTERMOST_FIELDS = ("dtype", "quantization")
+
+
+class Tensor(NamedTuple):
+    """One stored array. `dtype` is set only where it doesn't follow the block's dtype."""
+
+    shape: Shape
+    dtype: str | None = None
+
+
+class Projection(NamedTuple):
+    """One linear layer, or a stack of them with one for each expert."""
+
+    inputs: int
+    outputs: int
+    bias: bool
+    stack: Shape = ()
+    uses: int = 1  # matrices that each token passes through
+    dtype: str | None = None
+    is_router: bool = False
+
+    def tensors(self, packing: Packing | None) -> dict[str, Tensor]:
+        rows = (*self.stack, self.outputs)
+        if packing is None:
+            tensors = {"weight": Tensor((*rows, self.inputs), self.dtype)}
+        else:
+            tensors = {"weight": Tensor((*rows, self.inputs * packing.bits // 32), "uint32")}
+            groups = (*rows, self.inputs // packing.group_size)
+            if packing.mode == "affine":
+                tensors["scales"] = tensors["biases"] = Tensor(groups, self.dtype)
+            else:
+                tensors["scales"] = Tensor(groups, "uint8")
+        return tensors | ({"bias": Tensor(rows, self.dtype)} if self.bias else {})
+
+
+class BlockSpec(Model):
+    """The base of the four types of spec."""
+
+    inner_fields: ClassVar[tuple[str, ...]] = ()
+
+    type: str
+    dim: Width | None = Field(None, description="Input width. It may also be given at build time.")
+    dtype: Dtype | None = Field(
+        None,
+        description="The dtype of the weights. Unset: fresh weights are float32, "
+        "and loaded ones keep the checkpoint's.",
+    )
+    quantization: QuantizationSpec | None = Field(
+        None, description="Quantized weights, as MLX defines them."
+    )
+
+    def projections(self) -> dict[str, Projection]:
+        """The linear layers, by their path in the block."""
+        self.require_dim()
+        return self._projections()
+
+    def _projections(self) -> dict[str, Projection]:
+        """The linear layers, with 0 for a width that waits for `dim`."""
+        raise NotImplementedError
+
+    def vectors(self) -> dict[str, Tensor]:
+        """The weights that are no part of a linear layer."""
+        return {}
+
+    @property
+    def formula(self) -> str:
+        """What the block computes, for people."""
+        raise NotImplementedError
+
+    def require_dim(self) -> int:
+        if self.dim is None:
+            raise invalid("missing-dim", "the input width is unknown; set `dim`, or pass dim=")
+        return self.dim
+
+    def packings(self) -> dict[str, Packing]:
+        """How each quantized projection is packed."""
+        if self.quantization is None:
+            return {}
+        return {
+            path: packing
+            for path, projection in self.projections().items()
+            if (packing := self.quantization.packing_for(path, projection.is_router))
+        }
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Every stored array by weight key, packed where it is quantized."""
+        packings = self.packings()
+        return {
+            f"{path}.{name}": tensor
+            for path, projection in self.projections().items()
+            for name, tensor in projection.tensors(packings.get(path)).items()
+        } | self.vectors()
+
+    def parameter_shapes(self) -> dict[str, Shape]:
+        return {key: tensor.shape for key, tensor in self.tensors().items()}
+
+    @property
+    def num_parameters(self) -> int:
+        """The number of weights, however they are packed."""
+        return self._count(active=False)
+
+    @property
+    def num_active_parameters(self) -> int:
+        """The number of weights that one token passes through."""
+        return self._count(active=True)
+
+    @property
+    def num_bytes(self) -> int:
+        return sum(
+            prod(tensor.shape) * DTYPE_BYTES[tensor.dtype or self.dtype or "float32"]
+            for tensor in self.tensors().values()
+        )
+
+    @property
+    def flops_per_token(self) -> int:
+        """Two for each multiply-add in the projections; elementwise work is not counted."""
+        return sum(2 * p.uses * p.inputs * p.outputs for p in self.projections().values())
+
+    def _count(self, active: bool) -> int:
+        return sum(prod(tensor.shape) for tensor in self.vectors().values()) + sum(
+            (p.uses if active else prod(p.stack)) * p.outputs * (p.inputs + p.bias)
+            for p in self.projections().values()
+        )
+
+    def to_dict(self) -> dict[str, Any]:
+        """The shortest plain mapping that reads back as this spec, with `bias` spelt out."""
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+    def replace(self, **changes: Any) -> Self:
+        """A validated copy with some fields changed."""
+        return self.model_validate(overridden(self.to_dict(), changes))
+
+    def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
+        # pydantic's own copy skips validation, which would leave widths unresolved.
+        return self.replace(**(update or {}))
+
+    def inner_specs(self) -> dict[str, "BlockSpec"]:
+        return {name: spec for name in self.inner_fields if (spec := getattr(self, name))}
+
+    @model_serializer(mode="wrap")
+    def _dump(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        data = {key: value for key, value in dump(self).items() if value is not None}
+        for name in self.inner_fields:
+            data.get(name, {}).pop("dim", None)
+        last = {key: data.pop(key) for key in OUTERMOST_FIELDS if key in data}
+        return self._restated(data) | last
+
+    def _restated(self, data: dict[str, Any]) -> dict[str, Any]:
+        """A type's own changes to its dump."""
+        return data
+
+    @model_validator(mode="after")
+    def _resolve(self) -> Self:
+        _raise_any(self._nesting_problems())
+        self._share_dim()
+        _raise_any(self._problems())
+        _raise_any(self._quantization_problems())
+        return self
+
+    def _problems(self) -> Iterator[Problem]:
+        """A type's own rules, checked once `dim` is shared."""
+        return iter(())
+
+    def _nesting_problems(self) -> Iterator[Problem]:
+        owner, dim = "the outer spec", self.dim
+        for name, inner in self.inner_specs().items():
+            for field in OUTERMOST_FIELDS:
+                if getattr(inner, field) is not None:
+                    yield Problem((name, field), "misplaced-field", "move it to the outermost spec")
+            if dim is None:
+                owner, dim = repr(name), inner.dim
+            elif inner.dim not in (None, dim):
+                message = f"is {inner.dim}, but {owner} has dim {dim}; they must be the same"
+                yield Problem((name, "dim"), "dim-mismatch", message)
+
+    def _share_dim(self) -> None:
+        inner = self.inner_specs()
+        dim = next((spec.dim for spec in (self, *inner.values()) if spec.dim), None)
+        self.__dict__["dim"] = dim  # the model is frozen to users, not to its own validator
+        for name, spec in inner.items():
+            if spec.dim != dim:
+                resolved = spec.__copy__()
+                resolved.__dict__["dim"] = dim
+                resolved._share_dim()
+                _raise_any(problem.under(name) for problem in resolved._problems())
+                self.__dict__[name] = resolved
+
+    def _quantization_problems(self) -> Iterator[Problem]:
+        if self.quantization is None:
+            return
+        paths = self._projections()
+        for name in self.quantization.overrides:
+            if not any(names_part(name, path) for path in paths):
+                message = f"no projection {shown(name)}; {suggestion(name, paths)}"
+                yield Problem(("quantization", "overrides", name), "bad-quantization", message)
+        for path, projection in paths.items():
+            packing = self.quantization.packing_for(path, projection.is_router)
+            if packing and (misfit := packing.misfit(projection.inputs)):
+                override = self.quantization.override_for(path)
+                where = ("quantization", *(("overrides", override) if override else ()))
+                message = f"{path}: {misfit}, or keep it float with `overrides: {{{path}: false}}`"
+                yield Problem((*where, "group_size"), "bad-quantization", message)
+
+
+def _raise_any(problems: Iterator[Problem]) -> None:
+    if found := list(problems):
+        raise SpecError(*found)
+
+
+def under(prefix: str, entries: Mapping[str, Any]) -> dict[str, Any]:
+    return {f"{prefix}.{key}": value for key, value in entries.items()}
+
+
+# Parts that a spec may lack, so that `null` in an override takes them away.
+_REMOVABLE = ("shared", "groups", "quantization")
+
+
+def overridden(data: Mapping[Any, Any], changes: Mapping[Any, Any]) -> dict[Any, Any]:
+    """A spec's mapping with changes laid over it, nested specs key by key."""
+    result = dict(data)
+    if changes.get("mult") is not None:
+        result.pop("inner_dim", None)
+    if changes.get("inner_dim") is not None:
+        result.pop("mult", None)
+        result.pop("multiple_of", None)
+    for key, value in changes.items():
+        old = result.get(key)
+        if isinstance(old, Mapping) and isinstance(value, Mapping) and _amends(key, old, value):
+            result[key] = overridden(old, value)
+        elif value is not None or key in _REMOVABLE or key not in result:
+            result[key] = value
+    return result
+
+
+def _amends(key: str, old: Mapping[Any, Any], new: Mapping[Any, Any]) -> bool:
+    """Whether `new` changes some fields of `old`, as opposed to being another thing."""
+    same_type = key == "norm" or new.get("type") in (None, old.get("type"))
+    return same_type and "preset" not in new and key != "quantization"

@@ -1,0 +1,119 @@
+"""Plain and gated blocks."""
+
+from collections.abc import Iterator
+from fractions import Fraction
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import Field
+
+from blockforge.errors import Problem
+from blockforge.spec.activations import Activation
+from blockforge.spec.base import BlockSpec, Projection
+from blockforge.spec.fields import MAX_WIDTH, NotAFlag, Number, Positive, Ratio, WideDtype, Width
+
+DEFAULT_MULT = 4.0
+
+
+class DenseSpec(BlockSpec):
+    """What plain and gated blocks share."""
+
+    input_names: ClassVar[tuple[str, ...]]
+    output_name: ClassVar[str]
+
+    # Kept apart from the resolved widths, so that those follow a new `dim`.
+    stated_dim_out: Width | None = Field(
+        None, alias="dim_out", description="Output width. Default: dim."
+    )
+    stated_inner_dim: Width | None = Field(
+        None, alias="inner_dim", description="Hidden width. It wins over mult."
+    )
+    mult: Ratio = Field(
+        DEFAULT_MULT,
+        description="The hidden width is int(dim * mult). A fraction such as 8/3 is valid.",
+    )
+    multiple_of: Width = Field(1, description="Round the width from mult up to this multiple.")
+    activation: Activation = Field(
+        description="The activation function. Other libraries' spellings are accepted."
+    )
+    bias: bool
+    dropout: Annotated[float, Field(ge=0, lt=1), NotAFlag] = Field(
+        0.0, description="Dropout on the hidden activations, in training mode."
+    )
+    out_dtype: WideDtype | None = Field(
+        None, description="Keep the last projection and its result in float32, as T5 needs."
+    )
+
+    @property
+    def dim_out(self) -> int | None:
+        return self.stated_dim_out or self.dim
+
+    @property
+    def inner_dim(self) -> int | None:
+        if self.stated_inner_dim is not None or self.dim is None:
+            return self.stated_inner_dim
+        return -(-int(self.dim * self.mult) // self.multiple_of) * self.multiple_of
+
+    def _projections(self) -> dict[str, Projection]:
+        dim, inner_dim, dim_out = self.dim or 0, self.inner_dim or 0, self.dim_out or 0
+        return dict.fromkeys(self.input_names, Projection(dim, inner_dim, self.bias)) | {
+            self.output_name: Projection(inner_dim, dim_out, self.bias, dtype=self.out_dtype)
+        }
+
+    def _restated(self, data: dict[str, Any]) -> dict[str, Any]:
+        if self.stated_inner_dim is not None:
+            data.pop("mult", None)
+            data.pop("multiple_of", None)
+        return data | {"bias": self.bias}
+
+    def _problems(self) -> Iterator[Problem]:
+        if self.stated_inner_dim is not None:
+            # They have no effect now, and must not make equal blocks compare unequal.
+            self.__dict__.update(mult=DEFAULT_MULT, multiple_of=1)
+        elif self.inner_dim is not None and not 1 <= self.inner_dim <= MAX_WIDTH:
+            mult = self.mult if isinstance(self.mult, Fraction) else f"{self.mult:g}"
+            yield Problem(
+                ("mult",),
+                "out-of-range",
+                f"dim {self.dim} x mult {mult} gives a hidden width of {self.inner_dim}; "
+                f"it must be from 1 to the limit of {MAX_WIDTH:,}",
+            )
+
+
+class PlainSpec(DenseSpec):
+    """Two projections with an activation between them."""
+
+    input_names = ("proj_in",)
+    output_name = "proj_out"
+
+    type: Literal["plain"] = Field(description="proj_out(act(proj_in(x)))")
+    bias: bool = Field(True, description="A bias on every projection.")
+
+    @property
+    def formula(self) -> str:
+        return f"proj_out({self.activation}(proj_in(x)))"
+
+
+class GatedSpec(DenseSpec):
+    """An activated gate that multiplies a second projection, as in SwiGLU and GeGLU."""
+
+    input_names = ("gate_proj", "up_proj")
+    output_name = "down_proj"
+
+    type: Literal["gated"] = Field(description="down_proj(act(gate_proj(x)) * up_proj(x))")
+    bias: bool = Field(False, description="A bias on every projection.")
+    clamp: Positive | None = Field(
+        None, description="Limit the gate from above, and the up projection on both sides."
+    )
+    up_offset: Number = Field(0.0, description="Added to the up projection, after the clamp.")
+
+    @property
+    def formula(self) -> str:
+        gate, up = "gate_proj(x)", "up_proj(x)"
+        if limit := self.clamp:
+            gate, up = f"min({gate}, {limit:g})", f"clip({up}, {-limit:g}, {limit:g})"
+        if self.up_offset:
+            up = f"({up} + {self.up_offset:g})"
+        return f"down_proj({self.activation}({gate}) * {up})"
+
+
+Dense = Annotated[PlainSpec | GatedSpec, Field(discriminator="type")]

@@ -1,0 +1,100 @@
+"""A norm, an FFN and a skip connection."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
+
+from blockforge.errors import Problem
+from blockforge.spec.base import BlockSpec, Projection, Tensor, under
+from blockforge.spec.dense import GatedSpec, PlainSpec
+from blockforge.spec.fields import Model, Number, Positive, invalid
+from blockforge.spec.moe import MoESpec
+
+PLACEMENTS = {
+    "pre": "x + {s}ffn(norm(x))",
+    "post": "norm(x + {s}ffn(x))",
+    "output": "x + {s}norm(ffn(x))",
+    "sandwich": "x + {s}out_norm(ffn(norm(x)))",
+}
+
+
+class NormSpec(Model):
+    """A norm over the last axis."""
+
+    type: Literal["rms", "layer"] = Field(description="RMSNorm, or LayerNorm.")
+    eps: Positive = Field(description="Added to the variance, inside the root.")
+    affine: bool = Field(True, description="Whether the norm has a weight.")
+    stated_bias: bool | None = Field(
+        None, alias="bias", description="A bias after the weight. Default: true for a layer norm."
+    )
+    offset: Number = Field(0.0, description="The norm multiplies by weight + offset. Gemma has 1.")
+
+    @property
+    def bias(self) -> bool:
+        return self._usual_bias if self.stated_bias is None else self.stated_bias
+
+    @property
+    def _usual_bias(self) -> bool:
+        return self.affine and self.type == "layer"
+
+    @model_validator(mode="after")
+    def _needs_affine(self) -> Self:
+        for field in ("bias", "offset"):
+            if getattr(self, field) and not self.affine:
+                raise invalid("no-effect", "needs a weight; remove it, or `affine: false`", field)
+        if self.stated_bias == self._usual_bias:
+            self.__dict__["stated_bias"] = None  # so that equal norms compare equal
+        return self
+
+    @model_serializer(mode="wrap")
+    def _dump(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if value is not None}
+
+
+class ResidualSpec(BlockSpec):
+    """An FFN with its norm and its skip connection."""
+
+    inner_fields = ("ffn",)
+
+    type: Literal["residual"] = Field(description="x + ffn(norm(x)), or another placement.")
+    ffn: Annotated[PlainSpec | GatedSpec | MoESpec, Field(discriminator="type")] = Field(
+        description="The FFN inside: a spec of another type, or a preset."
+    )
+    norm: NormSpec = Field(description="The norm. A sandwich has two of them.")
+    placement: Literal["pre", "post", "output", "sandwich"] = Field(
+        "pre",
+        description="; ".join(f"{name}: {form.format(s='')}" for name, form in PLACEMENTS.items()),
+    )
+    scale: Number = Field(1.0, description="Multiplies the FFN's branch before the sum.")
+
+    @property
+    def dim_out(self) -> int | None:
+        return self.dim
+
+    @property
+    def norm_names(self) -> tuple[str, ...]:
+        return ("norm", "out_norm") if self.placement == "sandwich" else ("norm",)
+
+    @property
+    def formula(self) -> str:
+        scale = "" if self.scale == 1 else f"{self.scale:g} * "
+        return f"{PLACEMENTS[self.placement].format(s=scale)}; ffn = {self.ffn.formula}"
+
+    def _projections(self) -> dict[str, Projection]:
+        return under("ffn", self.ffn._projections())
+
+    def vectors(self) -> dict[str, Tensor]:
+        parts = {"weight": self.norm.affine, "bias": self.norm.bias}
+        return {
+            f"{norm}.{part}": Tensor((self.require_dim(),))
+            for norm in self.norm_names
+            for part, present in parts.items()
+            if present
+        } | under("ffn", self.ffn.vectors())
+
+    def _problems(self) -> Iterator[Problem]:
+        if self.dim and self.ffn.dim_out != self.dim:
+            message = f"is {self.ffn.dim_out}, but the skip connection needs dim ({self.dim})"
+            inside = ("ffn", "expert") if self.ffn.type == "moe" else ("ffn",)
+            yield Problem((*inside, "dim_out"), "dim-mismatch", message)
