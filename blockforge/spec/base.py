@@ -1,5 +1,6 @@
 """What every type of spec shares: its width, its dtype, and the arithmetic of its weights."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from math import prod
 from typing import Any, ClassVar, NamedTuple, Self
@@ -94,6 +95,20 @@ class BlockSpec(Model):
             for path, projection in self.projections().items()
             if (packing := self.quantization.packing_for(path, projection.is_router))
         }
+
+    def with_packings(self, packings: Mapping[str, Packing]) -> Self:
+        """This spec with just these projections quantized: the usual way, and the exceptions."""
+        if packings == self.packings():
+            return self
+        if not packings:
+            return self.replace(quantization=None)
+        usual = Counter(packings.values()).most_common(1)[0][0]
+        overrides = {
+            path: packings[path]._asdict() if path in packings else False
+            for path, projection in self.projections().items()
+            if packings.get(path) != (None if projection.is_router else usual)
+        }
+        return self.replace(quantization=usual._asdict() | {"overrides": overrides})
 
     def tensors(self) -> dict[str, Tensor]:
         """Every stored array by weight key, packed where it is quantized."""

@@ -1,0 +1,34 @@
+"""From a spec to its MLX module."""
+
+from typing import Any
+
+from blockforge.backend import mx
+from blockforge.config.loading import resolve_spec
+from blockforge.nn.block import Block
+from blockforge.nn.constructors import FeedForward, GatedFFN
+from blockforge.nn.moe import MoE
+from blockforge.nn.residual import Residual
+from blockforge.spec import Spec
+
+
+def build(source: Any, /, *, key: str | None = None, **overrides: Any) -> Block:
+    """Build the block for a preset name, a path, a mapping or a spec.
+
+    Keywords override its fields, and `key` picks one spec in a model config.
+    No weight is allocated until the block is used.
+    """
+    spec = resolve_spec(source, key, **overrides)
+    spec.require_dim()
+    block = _assemble(spec)
+    if spec.dtype is not None:
+        block.set_dtype(getattr(mx, spec.dtype))
+    block.pack(spec.packings())
+    return block
+
+
+def _assemble(spec: Spec) -> Block:
+    if spec.type == "residual":
+        return Residual(spec, _assemble(spec.ffn))
+    if spec.type == "moe":
+        return MoE(spec, _assemble(spec.shared) if spec.shared else None)
+    return (FeedForward if spec.type == "plain" else GatedFFN).from_spec(spec)

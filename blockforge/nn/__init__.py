@@ -1,0 +1,1 @@
+"""The MLX modules, with each formula written once."""

@@ -1,0 +1,20 @@
+"""Each activation, written once over functions that MLX and the CPU kernels both supply.
+
+`f` is `mlx.core`, or the kernels' `expressions` module. It has `exp`, `tanh`, `erf`, `sigmoid`,
+`maximum` and `minimum`. Constants are Python floats, which never widen a 16-bit array.
+"""
+
+from collections.abc import Callable
+from math import pi, sqrt
+from typing import Any
+
+ACTIVATIONS: dict[str, Callable[[Any, Any], Any]] = {
+    "gelu": lambda f, x: 0.5 * x * (1 + f.erf(x * sqrt(0.5))),
+    "gelu_tanh": lambda f, x: 0.5 * x * (1 + f.tanh(sqrt(2 / pi) * (x + 0.044715 * x * x * x))),
+    "quick_gelu": lambda f, x: x * f.sigmoid(1.702 * x),
+    "silu": lambda f, x: x * f.sigmoid(x),
+    "relu": lambda f, x: f.maximum(x, 0),
+    "relu2": lambda f, x: f.maximum(x, 0) * f.maximum(x, 0),
+    "sigmoid": lambda f, x: f.sigmoid(x),
+    "identity": lambda f, x: x,
+}

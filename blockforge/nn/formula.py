@@ -1,0 +1,56 @@
+"""What a plain or gated FFN computes, over primitives that MLX and the CPU kernels both supply."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, Self
+
+from blockforge.nn.activations import ACTIVATIONS
+from blockforge.spec import DenseSpec, GatedSpec
+
+
+class Primitives(Protocol):
+    def project(self, layer: Any, x: Any) -> Any: ...
+
+    def halves(self, x: Any) -> Sequence[Any]: ...
+
+    def elementwise(self, function: Any, *arrays: Any) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Hidden:
+    """The elementwise step between the projections. Each back end runs it as one kernel."""
+
+    activation: str | Callable[[Any], Any]
+    gated: bool
+    clamp: float | None = None
+    up_offset: float = 0.0
+
+    @classmethod
+    def of(cls, spec: DenseSpec) -> Self:
+        if isinstance(spec, GatedSpec):
+            return cls(spec.activation, True, spec.clamp, spec.up_offset)
+        return cls(spec.activation, False)
+
+    @property
+    def is_named(self) -> bool:
+        """False for a user's callable, which may hold state that compiling would freeze."""
+        return isinstance(self.activation, str)
+
+    def __call__(self, f: Any, gate: Any, up: Any = None) -> Any:
+        if self.clamp is not None:
+            gate = f.minimum(gate, self.clamp)
+            up = f.minimum(f.maximum(up, -self.clamp), self.clamp)
+        if self.up_offset:
+            up = up + self.up_offset
+        act = self.activation
+        activated = ACTIVATIONS[act](f, gate) if isinstance(act, str) else act(gate)
+        return activated * up if self.gated else activated
+
+
+def feed_forward(hidden: Hidden, ops: Primitives, layers: Sequence[Any], x: Any) -> Any:
+    """Project in, activate, project out. A gated FFN with one input layer has the gate first."""
+    *inputs, output = layers
+    branches: Sequence[Any] = [ops.project(layer, x) for layer in inputs]
+    if hidden.gated and len(branches) == 1:
+        branches = ops.halves(branches[0])
+    return ops.project(output, ops.elementwise(hidden, *branches))

@@ -1,0 +1,65 @@
+"""The residual block and its norm."""
+
+from blockforge.backend import mx, nn
+from blockforge.nn.block import Block
+from blockforge.spec import NormSpec, ResidualSpec
+
+
+class Norm(nn.Module):
+    """An RMS or layer norm that multiplies by `weight + offset`."""
+
+    def __init__(self, spec: NormSpec, dim: int) -> None:
+        super().__init__()
+        self.spec = spec
+        if spec.affine:
+            self.weight = mx.zeros(dim)
+        if spec.bias:
+            self.bias = mx.zeros(dim)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for name, start in {"weight": 1 - self.spec.offset, "bias": 0}.items():
+            if name in self:
+                self[name] = mx.full(self[name].shape, start, self[name].dtype)
+
+    def __call__(self, x: mx.array) -> mx.array:
+        weight, bias = self.get("weight"), self.get("bias")
+        if weight is None or not self.spec.offset:
+            return self._normalize(x, weight, bias)
+        # In 16 bits, adding the offset would round away most of a small weight.
+        normed = self._normalize(x, weight.astype(mx.float32) + self.spec.offset, bias)
+        return normed.astype(mx.result_type(x, weight))
+
+    def _normalize(self, x: mx.array, weight: mx.array | None, bias: mx.array | None) -> mx.array:
+        if self.spec.type == "layer":
+            return mx.fast.layer_norm(x, weight, bias, self.spec.eps)
+        normed = mx.fast.rms_norm(x, weight, self.spec.eps)
+        return normed if bias is None else normed + bias
+
+    def _extra_repr(self) -> str:
+        return f"{self.spec.type}, eps={self.spec.eps}"
+
+
+class Residual(Block):
+    """`x + ffn(norm(x))`, or the same parts in another placement."""
+
+    _declared: ResidualSpec
+
+    def __init__(self, spec: ResidualSpec, ffn: Block) -> None:
+        super().__init__()
+        self._declared = spec
+        for name in spec.norm_names:
+            setattr(self, name, Norm(spec.norm, spec.require_dim()))
+        self.ffn = ffn
+
+    def __call__(self, x: mx.array) -> mx.array:
+        self.check_input(x)
+        placement, scale = self._declared.placement, self._declared.scale
+        branch = self.ffn(self.norm(x) if placement in ("pre", "sandwich") else x)
+        if placement in ("output", "sandwich"):
+            branch = self[self._declared.norm_names[-1]](branch)
+        y = x + (branch if scale == 1 else scale * branch)
+        return self.norm(y) if placement == "post" else y
+
+    def _extra_repr(self) -> str:
+        return f"placement={self._declared.placement}"
