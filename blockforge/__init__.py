@@ -7,7 +7,6 @@ from blockforge.errors import BlockforgeError
 
 if TYPE_CHECKING:
     from blockforge.checkpoint.loading import load_weights
-    from blockforge.checkpoint.pretrained import from_pretrained
     from blockforge.checkpoint.saving import load, save
     from blockforge.checkpoint.verification import verify
     from blockforge.config.loading import load_spec, load_specs
@@ -17,6 +16,7 @@ if TYPE_CHECKING:
     from blockforge.integrations.sharding import shard
     from blockforge.nn.constructors import FeedForward, GatedFFN, GeGLU, SwiGLU
     from blockforge.presets import list_presets
+    from blockforge.pretrained import from_pretrained
 
 __version__ = "0.1.0"
 
@@ -44,7 +44,7 @@ __all__ = [
 # Names are imported on first use, so that validating a config never pays for MLX.
 _HOMES = {
     "checkpoint.loading": ["load_weights"],
-    "checkpoint.pretrained": ["from_pretrained"],
+    "pretrained": ["from_pretrained"],
     "checkpoint.saving": ["load", "save"],
     "checkpoint.verification": ["verify"],
     "config.loading": ["load_spec", "load_specs"],
