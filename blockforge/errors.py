@@ -12,6 +12,10 @@ class BlockforgeError(ValueError):
     """A mistake in a spec, a file or a call. The message names the cause."""
 
 
+class UsageError(BlockforgeError):
+    """A wrong call, as opposed to a problem in what was checked: exit status 2, not 1."""
+
+
 class Problem(NamedTuple):
     """One mistake in a spec, at the keys that lead to it from the top of that spec."""
 
@@ -41,6 +45,13 @@ class SpecError(BlockforgeError):
 
 def dotted(path: KeyPath) -> str:
     return ".".join(map(str, path))
+
+
+def printable(text: str) -> str:
+    """One line in which nothing can steer a terminal or a CI log: control codes are spelt out."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def shown(value: object) -> str:

@@ -1,0 +1,3 @@
+from blockforge.cli import main
+
+raise SystemExit(main())
