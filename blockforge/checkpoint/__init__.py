@@ -1,0 +1,1 @@
+"""Safetensors in and out, and the proof that a block matches upstream."""

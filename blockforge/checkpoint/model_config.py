@@ -1,0 +1,82 @@
+"""Finding and reading the JSON files that come with a model's weights."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from blockforge.checkpoint.folders import Folder
+from blockforge.checkpoint.headers import IS_LFS_POINTER, LFS_POINTER, read_header
+from blockforge.errors import BlockforgeError, shown
+
+MAX_JSON_BYTES = 32 * 2**20
+
+_CONFIG_NAMES = ("config.json", "params.json")
+
+
+class ModelConfig(NamedTuple):
+    label: str
+    data: dict[str, Any]
+
+
+def find_config(folder: Folder) -> ModelConfig | None:
+    """The JSON file that was named, the config inside the named weights, or the one beside them."""
+    chosen = folder.chosen or ""
+    if chosen.endswith(".safetensors"):
+        # Lightricks' single files carry their config in the metadata.
+        embedded = read_header(folder.fetch(chosen)).metadata.get("config", "")
+        if embedded.startswith("{"):
+            label = f"the config in {folder.label_of(chosen)}"
+            return ModelConfig(label, parse_json(embedded, label))
+    names = [chosen] if is_config_name(chosen) else [n for n in _CONFIG_NAMES if n in folder.names]
+    if not names:
+        return None
+    return ModelConfig(folder.label_of(names[0]), read_json(folder.fetch(names[0])))
+
+
+def require_config(folder: Folder) -> ModelConfig:
+    if config := find_config(folder):
+        return config
+    raise BlockforgeError(f"{folder.label} has no {' or '.join(_CONFIG_NAMES)}")
+
+
+def is_config_name(name: str) -> bool:
+    return name.lower().endswith(".json") and not is_index_name(name)
+
+
+def is_index_name(name: str) -> bool:
+    # diffusers puts a variant such as fp16 last: model.safetensors.index.fp16.json
+    return ".safetensors.index." in name and name.endswith(".json")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_JSON_BYTES + 1)
+    except OSError as error:
+        raise BlockforgeError(f"cannot read {path}: {error.strerror}") from None
+    if len(content) > MAX_JSON_BYTES:
+        raise BlockforgeError(f"{path} is larger than the limit of {MAX_JSON_BYTES >> 20} MiB")
+    if content.startswith(LFS_POINTER):
+        raise BlockforgeError(f"{path} {IS_LFS_POINTER}")
+    return parse_json(content, str(path))
+
+
+def parse_json(content: str | bytes, label: str) -> dict[str, Any]:
+    try:
+        data = json.loads(content, object_pairs_hook=_without_duplicates)
+    except RecursionError:
+        raise BlockforgeError(f"{label} is nested too deeply") from None
+    except ValueError as error:
+        raise BlockforgeError(f"{label} is not valid JSON: {error}") from None
+    if not isinstance(data, dict):
+        raise BlockforgeError(f"{label} must hold a JSON object, not {shown(data)}")
+    return data
+
+
+def _without_duplicates(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    data = dict(pairs)
+    if len(data) < len(pairs):
+        for key, value in pairs:
+            if value != data[key]:
+                raise ValueError(f"{shown(key)} is both {shown(value)} and {shown(data[key])}")
+    return data
