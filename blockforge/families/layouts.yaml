@@ -1,0 +1,98 @@
+# How checkpoints name and arrange the tensors of an FFN, below its prefix.
+#
+#   in, gate, up, down  the projections; `in` is a plain block's first, and `out` its last where
+#                       that is not named like `down`
+#   fused               one tensor that holds gate and up, with `order` and `interleaved`
+#   transposed          weights are stored (in, out)
+#   suffixes            what follows a projection's name, where that is not `.weight`, `.bias`
+#   distinctive         no model uses these names with another order or transposition
+#   siblings            what lies under the same prefix but is no part of the FFN
+
+dense:
+  blockforge: {in: proj_in, out: proj_out, gate: gate_proj, up: up_proj, down: down_proj}
+  llama: {in: up_proj, gate: gate_proj, up: up_proj, down: down_proj}
+  meta: {gate: w1, up: w3, down: w2}
+  t5: {in: wi, gate: wi_0, up: wi_1, down: wo}
+  diffusers: {in: net.0.proj, fused: net.0.proj, order: [up, gate], down: net.2, distinctive: true}
+  ernie-image: {gate: gate_proj, up: up_proj, down: linear_fc2}
+  megatron: {in: linear_fc1, fused: linear_fc1, down: linear_fc2}
+  phi3: {fused: gate_up_proj, down: down_proj}
+  bert:
+    in: intermediate.dense
+    down: output.dense
+    siblings: [attention, crossattention, output.LayerNorm]
+  gpt2: {in: c_fc, down: c_proj, transposed: true}
+  gpt-bigcode: {in: c_fc, down: c_proj}
+  fc:
+    in: fc1
+    down: fc2
+    siblings:
+      [self_attn, self_attn_layer_norm, encoder_attn, encoder_attn_layer_norm, final_layer_norm]
+  gpt-neox: {in: dense_h_to_4h, down: dense_4h_to_h}
+  gptj: {in: fc_in, down: fc_out}
+  distilbert: {in: lin1, down: lin2}
+  modernbert: {fused: Wi, down: Wo}
+  granite: {fused: input_linear, down: output_linear}
+
+# How the experts of a mixture are stored: a dense layout at a path, with {expert} for its number
+# where each has tensors of its own. Otherwise they are stacked along a first axis.
+experts:
+  own: {at: experts, like: blockforge}
+  separate: {at: "experts.{expert}", like: llama}
+  separate-meta: {at: "experts.{expert}", like: meta}
+  stacked: {at: experts, like: phi3, suffixes: {weight: "", bias: _bias}}
+  switch: {at: switch_mlp, like: llama}
+  split: {at: experts, like: llama}
+  llama4: {at: experts, like: phi3, suffixes: {weight: ""}, transposed: true}
+  gpt-oss:
+    at: experts
+    like: phi3
+    suffixes: {weight: "", bias: _bias}
+    transposed: true
+    interleaved: true
+  gpt-oss-mxfp4:
+    at: experts
+    like: phi3
+    suffixes: {weight: _blocks, scales: _scales, bias: _bias}
+    interleaved: true
+    byte_blocks: true
+    distinctive: true
+
+# `forms` lists the variants of a layout. The one named "" has the layout's own name, and the others
+# add theirs: qwen-moe, qwen-moe-stacked, qwen-moe-mlx. A form may restate any other field.
+moe:
+  blockforge:
+    router: router
+    selection_bias: router.selection_bias
+    shared: {at: shared, like: blockforge}
+    shared_gate: shared_gate
+    forms: {"": {experts: own}}
+  qwen-moe:
+    router: gate
+    shared: {at: shared_expert, like: llama}
+    shared_gate: shared_expert_gate
+    forms: &usual {"": {experts: separate}, stacked: {experts: stacked}, mlx: {experts: switch}}
+  deepseek:
+    router: gate
+    selection_bias: gate.e_score_correction_bias
+    shared: {at: shared_experts, like: llama}
+    forms: *usual
+  ernie-moe:
+    router: gate
+    selection_bias: moe_statics.e_score_correction_bias
+    selection_bias_is_row: true
+    shared: {at: shared_experts, like: llama}
+    forms:
+      <<: *usual
+      stacked: {experts: stacked, selection_bias: gate.moe_statics.e_score_correction_bias}
+  mixtral:
+    router: gate
+    selection_bias: e_score_correction_bias
+    forms: {<<: *usual, "": {experts: separate-meta}}
+  llama4:
+    router: router
+    shared: {at: shared_expert, like: llama}
+    forms: {"": {experts: llama4}, separate: {experts: separate}, mlx: {experts: split}}
+  gpt-oss:
+    router: router
+    forms: {"": {experts: gpt-oss}, mxfp4: {experts: gpt-oss-mxfp4}, mlx: {experts: split}}
