@@ -1,0 +1,83 @@
+"""The table of families, and which of them a config belongs to."""
+
+from collections.abc import Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from blockforge.errors import BlockforgeError, closest, shown
+
+Family = Mapping[str, Any]
+_NOT_INHERITED = ("recognise", "kind")
+
+
+@cache
+def all_families() -> dict[str, Family]:
+    """Each entry of table/, laid over the one that it is `like`. table/README.md has the fields."""
+    entries: dict[str, Family] = {}
+    for file in sorted(Path(__file__).with_name("table").glob("*.yaml")):
+        found = yaml.load(file.read_bytes(), yaml.CSafeLoader)
+        entries |= {name: entry | {"kind": file.stem} for name, entry in found.items()}
+
+    @cache
+    def complete(name: str) -> Family:
+        entry = entries[name]
+        parent = complete(entry["like"]) if "like" in entry else {}
+        inherited = {key: value for key, value in parent.items() if key not in _NOT_INHERITED}
+        return merged(inherited, entry) | {"name": name}
+
+    return {name: complete(name) for name in entries}
+
+
+def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    result = dict(base)
+    for key, value in changes.items():
+        both = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
+        result[key] = merged(base[key], value) if both else value
+    return result
+
+
+def find_family(config: Mapping[str, Any]) -> tuple[Family, Mapping[str, Any]]:
+    """The family of a config, and the part of the config that describes its FFNs."""
+    if not isinstance(config, Mapping):
+        raise BlockforgeError(f"a model's config is a mapping, not {shown(config)}")
+    if isinstance(config.get("transformer"), Mapping) and "model_type" not in config:
+        config = config["transformer"]  # as Lightricks nests it, beside the VAE's
+    family = _named(_name_in(config))
+    if "wraps" not in family:
+        return family, config
+    inner = config.get("text_config") or (config if family.get("may_be_flat") else None)
+    if not isinstance(inner, Mapping):
+        raise BlockforgeError(f"this {family['name']} config has no `text_config`")
+    name = inner.get("model_type", family["name"])
+    text = _named(family["wraps"] if name == family["name"] else name)
+    if "wraps" in text:
+        raise BlockforgeError(f"the `text_config` names no text model, but {shown(name)}")
+    return text, inner
+
+
+def _name_in(config: Mapping[str, Any]) -> object:
+    if name := config.get("model_type") or config.get("_class_name"):
+        return name
+    for name, family in all_families().items():
+        if any(all(key in config for key in keys) for keys in family.get("recognise", ())):
+            return name
+    raise BlockforgeError(
+        "the config has no `model_type` or `_class_name`, and is not Meta's params.json; "
+        "write the spec by hand, and use load_weights"
+    )
+
+
+def _named(name: object) -> Family:
+    families = all_families()
+    if isinstance(name, str) and name in families:
+        return families[name]
+    near = closest(name, families)
+    raise BlockforgeError(
+        f"the model family {shown(name)} is not supported"
+        + (f" (the nearest name is {near!r})" if near else "")
+        + ". Its FFN may differ from those that look like it, so nothing is guessed: "
+        "write the spec by hand, load it with load_weights, and check it with verify"
+    )

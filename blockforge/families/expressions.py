@@ -1,0 +1,128 @@
+"""The formulas of the table: `=hidden_size * 4` is a number worked out from a model's config."""
+
+import ast
+import operator
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any
+
+from blockforge.errors import BlockforgeError, shown
+
+_OPERATORS: dict[type, Callable[..., Any]] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.Div: operator.truediv,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Pow: operator.pow,
+    ast.Not: operator.not_,
+    ast.USub: operator.neg,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.Is: operator.is_,
+    ast.IsNot: operator.is_not,
+    ast.In: lambda item, items: item in items,
+    ast.NotIn: lambda item, items: item not in items,
+}
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
+    "int": int,
+    "min": min,
+    "round_up": lambda width, multiple: -(-width // multiple) * multiple,
+    "at_layer": lambda value, layer: value[layer] if isinstance(value, list) else value,
+    "last_word": lambda text: text.split("-")[-1],
+}
+
+
+class Fields:
+    """A config as its own class would read it, with the variables of the table."""
+
+    def __init__(
+        self, config: Mapping[str, Any], family: Mapping[str, Any], layer: int = 0
+    ) -> None:
+        self._config, self._layer = config, layer
+        self._defaults, self._aliases = family["defaults"], family.get("aliases", {})
+
+    def __getitem__(self, name: str) -> Any:
+        if name == "layer":
+            return self._layer
+        default = self._defaults[name]
+        for key in (self._aliases.get(name), name):
+            if key in self._config:
+                return _checked(key, self._config[key], default)
+        return self.resolve(default)
+
+    def resolve(self, value: Any) -> Any:
+        """A value of the table: itself, or the result of its formula."""
+        if not _is_formula(value):
+            return value
+        try:
+            return self._evaluate(_parsed(value))
+        except BlockforgeError:
+            raise
+        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+            raise BlockforgeError(f"cannot work out `{value[1:]}`{self.inputs(value)}") from None
+
+    def required(self, value: Any) -> Any:
+        """`resolve` at any depth. A null result is refused: a spec would read it as its default."""
+        if isinstance(value, Mapping):
+            return {key: self.required(item) for key, item in value.items() if item is not None}
+        if (result := self.resolve(value)) is None:
+            raise BlockforgeError(f"the config gives no value for `{value[1:]}`")
+        return result
+
+    def inputs(self, value: Any) -> str:
+        """The config's values that a formula reads, for a message."""
+        nodes = ast.walk(_parsed(value)) if _is_formula(value) else ()
+        names = dict.fromkeys(node.id for node in nodes if isinstance(node, ast.Name))
+        read = [f"{name}: {shown(self[name])}" for name in names if name in self._defaults]
+        return f" (the config has {', '.join(read)})" if read else ""
+
+    def _evaluate(self, node: ast.expr) -> Any:
+        value = self._evaluate
+        match node:
+            case ast.Constant(constant):
+                return constant
+            case ast.Name(name):
+                return self[name]
+            case ast.List(items):
+                return [value(item) for item in items]
+            case ast.Subscript(items, index):
+                return value(items)[value(index)]
+            case ast.Call(ast.Name(name), arguments):
+                return _FUNCTIONS[name](*map(value, arguments))
+            case ast.IfExp(test, then, otherwise):
+                return value(then if value(test) else otherwise)
+            case ast.BoolOp(op, [*first, last]):
+                stop_on = isinstance(op, ast.Or)
+                for operand in first:
+                    if bool(result := value(operand)) == stop_on:
+                        return result
+                return value(last)
+            case ast.UnaryOp(op, operand):
+                return _OPERATORS[type(op)](value(operand))
+            case ast.BinOp(left, op, right):
+                return _OPERATORS[type(op)](value(left) + 0, value(right) + 0)  # numbers only
+            case ast.Compare(left, [op], [right]):
+                return _OPERATORS[type(op)](value(left), value(right))
+        raise NotImplementedError(ast.unparse(node))
+
+
+def _is_formula(value: Any) -> bool:
+    return isinstance(value, str) and value.startswith("=")
+
+
+@cache
+def _parsed(formula: str) -> ast.expr:
+    return ast.parse(formula[1:], mode="eval").body
+
+
+def _checked(name: str, value: Any, default: Any) -> Any:
+    # Text such as "false" would count as true in a condition.
+    if isinstance(default, bool) and value not in (True, False, None):
+        raise BlockforgeError(f"the config's {name} must be true or false, not {shown(value)}")
+    return value

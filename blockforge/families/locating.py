@@ -1,0 +1,142 @@
+"""Which layout and which norms go with a prefix that a user names."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
+from typing import Any
+
+from blockforge.errors import BlockforgeError, shown
+from blockforge.families.catalog import all_families, find_family, merged
+from blockforge.families.importing import Layer, in_stack, layers_of
+from blockforge.families.layouts import OWN_LAYOUT, Layout, all_layouts, bare, find_layout, joined
+from blockforge.families.sites import Site, best_sites, is_complete, nothing_at, own_site
+from blockforge.spec import BlockSpec, ResidualSpec
+
+
+def locate(
+    spec: BlockSpec,
+    names: Collection[str] | None,
+    prefix: str = "",
+    layout: str | None = None,
+    config: Mapping[str, Any] | None = None,
+) -> Site:
+    """The site of a block among a checkpoint's names; with no names, where to write it.
+
+    The prefix is the FFN's. For a residual block it may also be that of the layer around it.
+    """
+    prefix = prefix.removesuffix(".")
+    chosen = None if layout is None else find_layout(layout)
+    if chosen:
+        Site(prefix, chosen).slots(bare(spec))  # says what the layout has no place for
+    if (chosen.name == OWN_LAYOUT) if chosen else (names is None):
+        return own_site(spec, prefix)
+    if names is None:
+        assert chosen is not None
+        return _for_writing(spec, prefix, chosen)
+    known = [site for site in _model_sites(config, prefix) if _is_at(spec, site, prefix)]
+    if chosen:
+        known = [site._replace(layout=chosen) for site in known]
+    if found := best_sites(spec, known, names):
+        return _with_norms(spec, found[0], names)
+    return _with_norms(spec, _by_names(spec, names, prefix, chosen), names)
+
+
+def _by_names(spec: BlockSpec, names: Collection[str], prefix: str, chosen: Layout | None) -> Site:
+    prefixes = [prefix]
+    if isinstance(spec, ResidualSpec):
+        prefixes += dict.fromkeys(joined(prefix, module) for module, _, _ in _blocks(spec))
+    layouts = [chosen] if chosen else all_layouts().values()
+    sites = [Site(at, one) for at in prefixes for one in layouts if one.name != OWN_LAYOUT]
+    found = best_sites(spec, sites if chosen else [own_site(spec, prefix), *sites], names)
+    if not found:
+        raise nothing_at(spec, prefix, names)
+    is_settled = len(found) == 1 and found[0].layout.settled_by_names(spec)
+    if chosen or is_settled or not is_complete(spec, found[0], names):
+        return found[0]
+    raise BlockforgeError(
+        f"the names under {shown(found[0].prefix)} don't say how the tensors are arranged, as "
+        "models transpose or fuse them in different ways; put the model's config.json beside the "
+        f"weights, or state the layout ({' or '.join(site.layout.name for site in found)})"
+    )
+
+
+def _model_sites(config: Mapping[str, Any] | None, prefix: str) -> Iterator[Site]:
+    """The sites that the config's family has in any layer whose number is in the prefix."""
+    layers: list[Layer] = []
+    with suppress(BlockforgeError):  # a hand-written spec needs no family
+        family, text_config = find_family(config or {})
+        for stack in family.get("stacks") or [None]:
+            layers += layers_of(in_stack(family, stack), text_config)
+    numbers = re.findall(r"[0-9]+", prefix)
+    for layer in layers:
+        if str(layer.number) in numbers:
+            for root in layer.roots():
+                yield from layer.sites(root)
+
+
+def _is_at(spec: BlockSpec, site: Site, prefix: str) -> bool:
+    around = isinstance(spec, ResidualSpec) and site.prefix.rpartition(".")[0] == prefix
+    return site.prefix == prefix or around
+
+
+def _blocks(spec: ResidualSpec) -> Iterator[tuple[str, list[str], list[str]]]:
+    """The FFN's module, its layouts and the norms, for each known block with this placement."""
+    for family in all_families().values():
+        for stack in (family.get("stacks") or {"": {}}).values():
+            for change in ({}, family.get("sparse", {}), *(family.get("cases") or ())):
+                entry = merged(merged(family, stack), change)
+                block = entry.get("residual")
+                if block and block.get("placement", "pre") == spec.placement:
+                    modules, layouts = entry["module"], entry["layout"]
+                    for module in [modules] if isinstance(modules, str) else modules:
+                        yield (
+                            module,
+                            [layouts] if isinstance(layouts, str) else layouts,
+                            entry["norms"],
+                        )
+
+
+def _norm_choices(spec: ResidualSpec, site: Site) -> list[tuple[str, ...]]:
+    """The norms that known models keep beside an FFN of this name, the likeliest first."""
+    layout = site.layout.moe.get("form_of", site.layout.name)
+    blocks = sorted(_blocks(spec), key=lambda block: layout not in block[1])
+    choices = [
+        tuple(joined(site.prefix.removesuffix(module).removesuffix("."), norm) for norm in norms)
+        for module, layouts, norms in blocks
+        if (f".{site.prefix}".endswith(f".{module}") if module else layout in layouts)
+    ]
+    return list(dict.fromkeys(filter(None, choices)))
+
+
+def _with_norms(spec: BlockSpec, site: Site, names: Collection[str]) -> Site:
+    if not isinstance(spec, ResidualSpec):
+        return site._replace(norms=())
+    if len(site.norms) == len(spec.norm_names):
+        return site
+    choices = [
+        norms
+        for norms in _norm_choices(spec, site)
+        if all(f"{norm}.weight" in names for norm in norms)
+    ]
+    if len(choices) == 1:
+        return site._replace(norms=choices[0])
+    if not choices and not spec.norm.affine:
+        return site._replace(norms=())
+    seen = " and ".join(norms[0] for norms in choices)
+    raise BlockforgeError(
+        f"cannot tell which tensors are the norm of a {spec.placement!r} block around "
+        f"{shown(site.prefix)}{f' (there are {seen})' if seen else ''}; check the placement, put "
+        "the model's config.json beside the weights, or name the norm's tensors with key_map="
+    )
+
+
+def _for_writing(spec: BlockSpec, prefix: str, layout: Layout) -> Site:
+    site = Site(prefix, layout)
+    if not isinstance(spec, ResidualSpec) or not spec.norm.affine:
+        return site
+    if choices := _norm_choices(spec, site):
+        return site._replace(norms=choices[0])
+    raise BlockforgeError(
+        f"no known model keeps the norm of a {spec.placement!r} block beside an FFN at "
+        f"{shown(prefix)}; give the FFN's own prefix, such as model.layers.0.mlp, or save block.ffn"
+    )
