@@ -52,6 +52,10 @@ class Checkpoint:
     def entry(self, name: str) -> Entry:
         return self.header_of(name).entries[name]
 
+    def label_of(self, name: str) -> str:
+        """The file that holds this tensor, for messages."""
+        return self.folder.label_of(self._homes[name])
+
     def header_of(self, name: str) -> Header:
         """The header of the file that holds this tensor."""
         file = self._homes[name]

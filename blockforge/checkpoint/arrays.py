@@ -1,0 +1,104 @@
+"""Between stored tensors and a block's arrays, in both directions."""
+
+from collections.abc import Mapping
+from functools import cache
+from math import prod
+
+import numpy as np
+
+from blockforge.backend import mx
+from blockforge.checkpoint.headers import Header
+from blockforge.checkpoint.plan import Plan
+from blockforge.errors import BlockforgeError
+from blockforge.families.layouts import Slot
+
+
+class TensorFile:
+    """The tensors of one file, each read only when it is evaluated."""
+
+    def __init__(self, header: Header) -> None:
+        self._header = header
+        try:
+            self._lazy = mx.load(str(header.path), format="safetensors")
+        except RuntimeError:  # one tensor of a dtype that MLX lacks fails the whole file
+            self._lazy = {}
+
+    def __getitem__(self, name: str) -> mx.array:
+        if isinstance(self._lazy, dict) and name in self._lazy:
+            return self._lazy[name]
+        path, (shape, dtype, offset) = self._header.path, self._header.entries[name]
+        try:
+            values = np.fromfile(path, dtype.replace("bfloat", "uint"), prod(shape), offset=offset)
+            array = mx.array(values.reshape(shape))  # float64 becomes float32
+        except (OSError, ValueError) as error:
+            raise BlockforgeError(f"cannot read {path}: {error}") from None
+        return array.view(mx.bfloat16) if dtype == "bfloat16" else array
+
+
+def read_arrays(plan: Plan) -> dict[str, mx.array]:
+    """The block's arrays by weight key, still unread."""
+    files = {}
+
+    @cache
+    def stored(name: str) -> mx.array:
+        header = plan.checkpoint.header_of(name)
+        if header.path not in files:
+            files[header.path] = TensorFile(header)
+        return files[header.path][name]
+
+    arrays = {}
+    for key, slot in plan.slots.items():
+        parts = [_from_stored(stored(name), slot) for name in slot.names]
+        arrays[key] = mx.stack(parts) if slot.per_expert else parts[0]
+    return arrays
+
+
+def arrays_to_store(
+    arrays: Mapping[str, mx.array], slots: Mapping[str, Slot]
+) -> dict[str, mx.array]:
+    """The reverse of `read_arrays`: the tensors to write, by stored name."""
+    halves: dict[Slot, dict[int | None, mx.array]] = {}
+    for key, slot in slots.items():
+        halves.setdefault(slot._replace(half=None), {})[slot.half] = arrays[key]
+    stored = {}
+    for slot, parts in halves.items():
+        whole = parts[None] if None in parts else _fused(parts[0], parts[1], slot)
+        for number, name in enumerate(slot.names):
+            stored[name] = _to_stored(whole[number] if slot.per_expert else whole, slot)
+    return stored
+
+
+def _from_stored(array: mx.array, slot: Slot) -> mx.array:
+    if slot.is_row:
+        array = array.squeeze(0)
+    if slot.byte_blocks:
+        array = array.view(mx.uint32).flatten(-2)
+    if slot.transposed:
+        array = array.swapaxes(-1, -2)
+    return array if slot.half is None else unfused(array, slot.axis, slot.interleaved)[slot.half]
+
+
+def _to_stored(array: mx.array, slot: Slot) -> mx.array:
+    if slot.transposed:
+        array = array.swapaxes(-1, -2)
+    if slot.byte_blocks:
+        array = mx.unflatten(array, -1, (-1, 4)).view(mx.uint8)
+    return array[None] if slot.is_row else array
+
+
+def _fused(first: mx.array, second: mx.array, slot: Slot) -> mx.array:
+    if first.dtype != second.dtype:
+        raise BlockforgeError(f"gate and up differ in dtype, so {slot.names[0]} cannot hold both")
+    return fused(first, second, slot.axis, slot.interleaved)
+
+
+def fused(first: mx.array, second: mx.array, axis: int, interleaved: bool) -> mx.array:
+    """Two halves as one tensor, along a negative axis."""
+    return mx.stack([first, second], axis if interleaved else axis - 1).flatten(axis - 1, axis)
+
+
+def unfused(array: mx.array, axis: int, interleaved: bool) -> list[mx.array]:
+    """The reverse of `fused`."""
+    if not interleaved:
+        return mx.split(array, 2, axis)
+    return [half.squeeze(axis) for half in mx.split(mx.unflatten(array, axis, (-1, 2)), 2, axis)]

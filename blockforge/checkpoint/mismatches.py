@@ -1,0 +1,92 @@
+"""Every way in which stored names, shapes and dtypes differ from those that a spec needs."""
+
+from collections.abc import Collection, Iterator, Mapping
+
+from blockforge.checkpoint.headers import FLOATS, Entry
+from blockforge.checkpoint.store import Checkpoint, listed
+from blockforge.errors import KeyPath, Problem, SpecError
+from blockforge.families.layouts import Slot
+from blockforge.families.sites import Site
+from blockforge.spec import Spec, Tensor
+
+_SPEC_FIELDS = {"ffn": "ffn", "experts": "expert", "shared": "shared", "norm": "norm"}
+
+
+class CheckpointError(SpecError):
+    """A checkpoint that doesn't fit a spec. Each message names the file."""
+
+    def __str__(self) -> str:
+        return "\n".join(problem.message for problem in self.problems)
+
+
+def find_mismatches(
+    spec: Spec,
+    site: Site,
+    slots: Mapping[str, Slot],
+    checkpoint: Checkpoint,
+    names: Collection[str],
+) -> list[Problem]:
+    """Opens only the shards that hold the slots' tensors."""
+    stored = {}
+    for key, tensor in spec.tensors().items():
+        for name in filter(names.__contains__, slots[key].names):
+            for problem in _misfits(spec, key, tensor, slots[key], checkpoint.entry(name)):
+                where = f"{checkpoint.label_of(name)}: {listed([name])}"
+                # One expert speaks for all, and one half of a fused tensor for both.
+                stored.setdefault(
+                    (slots[key].names, problem.rule),
+                    problem._replace(message=f"{where} {problem.message}"),
+                )
+    owned = site.owned([*names, *checkpoint.unlisted()])
+    return [*stored.values(), *_name_problems(slots, owned, names, checkpoint.label)]
+
+
+def _name_problems(
+    slots: Mapping[str, Slot], owned: list[str], names: Collection[str], label: str
+) -> Iterator[Problem]:
+    keys = {name: key for key, slot in slots.items() for name in slot.names}
+    if missing := [name for name in keys if name not in names]:
+        path, advice = _part_of(keys[missing[0]]), ""
+        if all(keys[name].endswith(".bias") for name in missing):
+            path, advice = (*path, "bias"), "; if the model has no bias there, set it to false"
+        yield Problem(path, "missing-tensor", f"{label}: missing {listed(missing)}{advice}")
+    if extra := [name for name in owned if name not in keys]:
+        advice = ""
+        if all(name.endswith(".bias") for name in extra):
+            advice = "; if the model has a bias there, set it to true"
+        message = f"{label}: the block has no place for {listed(extra)}{advice}"
+        yield Problem((), "extra-tensor", message)
+
+
+def _misfits(spec: Spec, key: str, tensor: Tensor, slot: Slot, entry: Entry) -> Iterator[Problem]:
+    if cause := _dtype_misfit("uint8" if slot.byte_blocks else tensor.dtype, entry.dtype):
+        yield Problem((), "tensor-dtype", cause)
+    elif entry.shape != (shape := slot.stored_shape(tensor.shape)):
+        cause = f"has shape {entry.shape}, but the block's {key} needs {shape}"
+        if entry.shape == (*shape[:-2], *shape[:-3:-1]):
+            cause += "; if it is stored transposed, name its layout"
+        yield Problem(_field_behind(spec, key, shape, entry.shape), "tensor-shape", cause)
+
+
+def _dtype_misfit(wanted: str | None, stored: str) -> str | None:
+    if wanted not in (None, *FLOATS):
+        return None if stored == wanted else f"is {stored}, but this quantization has {wanted}"
+    if stored in FLOATS:
+        return None
+    if stored.startswith("F8"):
+        return f"is FP8 ({stored}), which is not supported; use the model's 16-bit release"
+    return (
+        f"is {stored}, not floats: it is quantized in a way that would be misread; "
+        "use float weights, or ones that MLX quantized"
+    )
+
+
+def _part_of(key: str) -> KeyPath:
+    """The path in the spec to the part that has this weight."""
+    return tuple(_SPEC_FIELDS[part] for part in key.split(".") if part in _SPEC_FIELDS)
+
+
+def _field_behind(spec: Spec, key: str, wanted: tuple[int, ...], found: tuple[int, ...]) -> KeyPath:
+    """The field that most likely gives a wrong size, for a diagnostic to point at."""
+    wrong = {size for size, other in zip(wanted, found, strict=False) if size != other}
+    return ("dim",) if spec.dim in wrong else (*_part_of(key), "inner_dim")

@@ -1,0 +1,76 @@
+"""A block and its spec in one safetensors file, and back."""
+
+import os
+from pathlib import Path
+
+from blockforge.backend import mx, parameters_of
+from blockforge.checkpoint.arrays import arrays_to_store, read_arrays
+from blockforge.checkpoint.atomic import replacing
+from blockforge.checkpoint.folders import Source
+from blockforge.checkpoint.headers import read_header
+from blockforge.checkpoint.loading import attach, checked_prefix, evaluated, require_own_layers
+from blockforge.checkpoint.metadata import VERSION_KEY, Saved
+from blockforge.checkpoint.plan import checked_plan
+from blockforge.checkpoint.store import Checkpoint
+from blockforge.errors import BlockforgeError, shown
+from blockforge.factory import build
+from blockforge.families.locating import locate
+from blockforge.families.sites import own_site
+from blockforge.nn.block import Block
+
+
+def save(block: Block, path: Source, *, layout: str | None = None, prefix: str | None = "") -> None:
+    """Write a block's weights and spec. An old file stays whole until the new one is complete.
+
+    With `layout` and `prefix`, the tensors get a model's own names and arrangement.
+    """
+    require_own_layers(block, "save")
+    spec, prefix = block.spec, checked_prefix(prefix)
+    site = locate(spec, None, prefix, layout) if layout else own_site(spec, prefix)
+    arrays = parameters_of(block)
+    tensors = arrays_to_store(arrays, site.slots(spec))
+    if not isinstance(path, str | os.PathLike):
+        raise BlockforgeError(f"expected the path of a file to write, not {shown(path)}")
+    target = Path(os.path.expanduser(path))
+    _require_no_loss(target, max(len(arrays), len(tensors)))
+    mx.eval(arrays)  # they may still be waiting to be read from the very file to be replaced
+    try:
+        with replacing(target) as file:
+            mx.save_safetensors(file, tensors, Saved(spec, site).to_metadata())
+    except (OSError, RuntimeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise BlockforgeError(f"cannot write {target}: {cause}") from None
+
+
+def load(source: Source) -> Block:
+    """The block that `save` wrote, bit for bit, in eval mode."""
+    checkpoint = Checkpoint(source)
+    saved = Saved.from_metadata(checkpoint.metadata, checkpoint.label)
+    if saved is None:
+        raise BlockforgeError(
+            f"{checkpoint.label} holds no spec, as `save` did not write it; "
+            "use from_pretrained, or build the block and call load_weights"
+        )
+    plan = checked_plan(saved.spec, saved.site, checkpoint)
+    block = build(saved.spec)
+    attach(block, plan, evaluated(read_arrays(plan), plan))
+    return block
+
+
+def _require_no_loss(target: Path, count: int) -> None:
+    """Refuse to replace a model, or a part of one, by a single block."""
+    if os.path.exists(target) and not os.path.isfile(target):
+        raise BlockforgeError(f"cannot write {target}: it is a folder or a device; name a file")
+    if os.path.exists(index := f"{target}.index.json"):
+        raise BlockforgeError(
+            f"cannot write {target}: {index} would be left stale; remove it, or save elsewhere"
+        )
+    try:
+        old = read_header(target)
+    except BlockforgeError:
+        return
+    if VERSION_KEY not in old.metadata and len(old.entries) > count:
+        raise BlockforgeError(
+            f"cannot write {target}: it holds {len(old.entries)} tensors, more than this block's, "
+            "and they would be lost; remove it, or save elsewhere"
+        )
