@@ -1,10 +1,13 @@
 """The module that runs the FFN formula on its child layers, for dense blocks and experts alike."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from blockforge.backend import mx, nn
 from blockforge.nn import mlx_primitives
+from blockforge.nn.accelerated import accelerated
+from blockforge.nn.chunking import in_parts, part_size
 from blockforge.nn.formula import Hidden, feed_forward
 from blockforge.spec import DenseSpec
 
@@ -31,15 +34,44 @@ class FFN(nn.Module):
         self.__dict__["layer_names"] = tuple(layers)
         hidden = Hidden.of(spec)
         self.hidden = hidden if activation is None else Hidden(activation, hidden.gated)
-        self.inner_dim = spec.inner_dim
+        self.inner_dim = spec.inner_dim or 0
         self.widens_output = spec.out_dtype is not None
 
     def forward(self, x: mx.array, experts: mx.array | None = None) -> mx.array:
         """The FFN of x. With `experts`, x is (rows, dim) and each row has its own expert."""
-        return self._in_mlx(x, experts)
+        layers = self._layers()
+        if self.hidden.is_named and not ("dropout" in self and self.dropout.training):
+            result = accelerated(
+                partial(feed_forward, self.hidden),
+                partial(self._in_mlx, experts=experts),
+                layers,
+                x,
+                experts,
+                mx.float32 if self.widens_output else None,
+            )
+            if result is not None:
+                return result
+        rows = x.size // x.shape[-1]
+        size = part_size(rows, self.inner_dim * x.itemsize * (1 + self.hidden.gated))
+        if size is None:
+            return self._in_mlx(layers, x, experts)
+        arrays = [x.reshape(rows, -1), *([] if experts is None else [experts])]
+        result = in_parts(FFN._one_part, self, size, self._is_repeatable(), *arrays)
+        return result.reshape(*x.shape[:-1], -1)
 
-    def _in_mlx(self, x: mx.array, experts: mx.array | None = None) -> mx.array:
-        layers = [self[name] for name in self.layer_names]
+    def _layers(self) -> list[nn.Module]:
+        return [self[name] for name in self.layer_names]
+
+    def _is_repeatable(self) -> bool:
+        """Whether a second run gives the same values, from the parameters alone."""
+        # A Dropout of 0, as LoRA layers have, keeps every value.
+        drops = (m.training and m._p_1 < 1 for m in self.modules() if isinstance(m, nn.Dropout))
+        return self.hidden.is_named and not any(drops)
+
+    def _one_part(self, x: mx.array, experts: mx.array | None = None) -> mx.array:
+        return self._in_mlx(self._layers(), x, experts)
+
+    def _in_mlx(self, layers: Sequence[Any], x: mx.array, experts: mx.array | None) -> mx.array:
         if experts is None:
             return self._formula(layers, x)
         if len(experts) < _SORT_FROM_ROWS:
@@ -48,7 +80,7 @@ class FFN(nn.Module):
         layers = [partial(la, indices=experts[order], sorted_indices=True) for la in layers]
         return self._formula(layers, x[order][:, None])[:, 0][mx.argsort(order)]
 
-    def _formula(self, layers: list[Callable[[mx.array], mx.array]], x: mx.array) -> mx.array:
+    def _formula(self, layers: Sequence[Callable[[mx.array], mx.array]], x: mx.array) -> mx.array:
         *inputs, output = layers
 
         def finish(hidden: mx.array) -> mx.array:

@@ -1,0 +1,35 @@
+"""Compiling a kernel with numba, for this CPU, through a disk cache."""
+
+from collections.abc import Callable
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import numba
+from numba.core.registry import cpu_target
+
+_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+
+# Two of the CPU's registers, or four on ARM: enough independent sums to keep its adders busy.
+WIDTH = 32 if "+avx512f" in _FEATURES else 16
+# An x86 CPU without F16C would convert float16 through a library call that may not be there.
+HAS_FLOAT16 = "+f16c" in _FEATURES or not _TRIPLE.startswith("x86")
+
+# numba checks only the file that a function stands in, not those of its intrinsics.
+_SOURCES = sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))
+
+WORDS = numba.types.CPointer(numba.int64)
+# A kernel does one task of a job: (the job's arguments, the task's number).
+KERNEL = numba.void(WORDS, numba.int64)
+
+
+def compiled(function: Callable[..., None], variant: object = None, signature: Any = KERNEL) -> Any:
+    """`function` as native code. `variant` tells apart the closures made from one function."""
+    # A cache file for each variant: processes that share one index can mix up its entries.
+    digest = sha256(repr((variant, _TRIPLE, _FEATURES, _SOURCES.digest())).encode()).hexdigest()
+    function.__qualname__ = f"{function.__name__}_{digest[:16]}"
+    options = {"error_model": "numpy", "_nrt": False}
+    try:
+        return numba.cfunc(signature, cache=True, **options)(function)
+    except (RuntimeError, OSError):  # nowhere to write the cache
+        return numba.cfunc(signature, **options)(function)

@@ -1,0 +1,91 @@
+"""Compiling an elementwise function, or its gradient, into one kernel."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from numba import types
+
+from blockforge.kernels import expressions
+from blockforge.kernels.compiler import WIDTH, WORDS, compiled
+from blockforge.kernels.expressions import Expression, gradient
+from blockforge.kernels.vectors import FLOATS, INT, INTS, call, instruction, load_from, store_to
+
+TASK_FLOATS = 4096
+
+# Steps name their operands by position: ("input", 0), ("constant", 0.5), ("fmul", 0, 1), ...
+Program = tuple[tuple[Any, ...], ...]
+
+_EMITTERS: dict[str, Callable[..., Any]] = {
+    "fadd": lambda b, x, y: b.fadd(x, y, flags=["contract"]),
+    "fmul": lambda b, x, y: b.fmul(x, y, flags=["contract"]),
+    "fdiv": lambda b, x, y: b.fdiv(x, y),
+    "maximum": lambda b, x, y: call(b, f"llvm.maximum.v{WIDTH}f32", FLOATS, x, y),
+    "minimum": lambda b, x, y: call(b, f"llvm.minimum.v{WIDTH}f32", FLOATS, x, y),
+    "if_less": lambda b, x, y, yes, no: b.select(b.fcmp_ordered("<", x, y), yes, no),
+    "as_exponent": lambda b, x: b.bitcast(b.shl(b.bitcast(x, INTS), INTS(23)), FLOATS),
+}
+
+
+@cache
+def forward_kernel(function: Callable[..., Any], arity: int) -> Any:
+    """Its arguments: the number of floats, the address of each input, and that of the result."""
+    inputs = [Expression("input", index) for index in range(arity)]
+    return _kernel(arity, [function(expressions, *inputs)])
+
+
+@cache
+def backward_kernel(function: Callable[..., Any], arity: int) -> Any:
+    """As above, from the inputs and the result's cotangent to each input's cotangent."""
+    *inputs, cotangent = (Expression("input", index) for index in range(arity + 1))
+    output = function(expressions, *inputs)
+    return _kernel(arity + 1, [gradient(output, cotangent, x) or 0 for x in inputs])
+
+
+def _program(arity: int, outputs: list[Any]) -> Program:
+    steps: dict[tuple[Any, ...], int] = {}
+    seen: dict[Expression, int] = {}
+
+    def position(node: Any) -> int:
+        if not isinstance(node, Expression):
+            return steps.setdefault(("constant", float(node)), len(steps))
+        if node not in seen:
+            operands = (
+                node.operands if node.instruction == "input" else map(position, node.operands)
+            )
+            seen[node] = steps.setdefault((node.instruction, *operands), len(steps))
+        return seen[node]
+
+    stores = [("output", arity + index, position(node)) for index, node in enumerate(outputs)]
+    return (*steps, *stores)
+
+
+def _emit(b: Any, program: Program, addresses: Any, offset: Any) -> None:
+    def address(index: int) -> Any:
+        return b.add(b.load(b.gep(addresses, [offset.type(1 + index)])), offset)
+
+    values: list[Any] = []
+    for name, *operands in program:
+        if name == "input":
+            values.append(load_from(b, address(operands[0]), FLOATS))
+        elif name == "constant":
+            values.append(FLOATS(operands[0]))
+        elif name == "output":
+            store_to(b, address(operands[0]), values[operands[1]])
+        else:
+            values.append(_EMITTERS[name](b, *(values[index] for index in operands)))
+
+
+def _kernel(arity: int, outputs: list[Any]) -> Any:
+    program = _program(arity, outputs)
+
+    @instruction(types.void, WORDS, INT)
+    def apply(b: Any, addresses: Any, offset: Any) -> None:
+        _emit(b, program, addresses, offset)
+
+    def elementwise(job: Any, task: int) -> None:
+        start = task * TASK_FLOATS
+        for index in range(start, min(start + TASK_FLOATS, job[0]), WIDTH):
+            apply(job, 4 * index)
+
+    return compiled(elementwise, program)

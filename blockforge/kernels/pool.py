@@ -1,0 +1,114 @@
+"""Running a job's tasks on our own threads.
+
+Threads claim tasks one at a time, so a core that a neighbour keeps busy just takes fewer. An idle
+worker offers its core to others while it watches for the next job, and soon sleeps.
+"""
+
+import ctypes
+import os
+import struct
+import threading
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+
+from blockforge.kernels.compiler import compiled
+from blockforge.kernels.vectors import INT, instruction, load_from, read_integer
+
+# Byte offsets into the board that the threads share, on separate cache lines where they race.
+_UNCLAIMED, _JOB, _UNFINISHED, _SLEEPERS, _SEMAPHORE, _BOARD_SIZE = 0, 8, 128, 256, 384, 512
+_YIELDS_BEFORE_SLEEP = 1000
+
+_yield = types.ExternalFunction("sched_yield", types.int32())
+_sleep = types.ExternalFunction("usleep", types.int32(INT))
+_wait = types.ExternalFunction("sem_wait", types.int32(INT))
+_post = types.ExternalFunction("sem_post", types.int32(INT))
+_I64 = ir.IntType(64)
+
+
+@instruction(INT, INT)
+def _peek(b: Any, address: Any) -> Any:
+    return b.load_atomic(b.inttoptr(address, _I64.as_pointer()), "seq_cst", 8)
+
+
+@instruction(INT, INT, INT)
+def _add(b: Any, address: Any, amount: Any) -> Any:
+    return b.atomic_rmw("add", b.inttoptr(address, _I64.as_pointer()), amount, "seq_cst")
+
+
+@instruction(INT, INT, INT)
+def _swap(b: Any, address: Any, value: Any) -> Any:
+    return b.atomic_rmw("xchg", b.inttoptr(address, _I64.as_pointer()), value, "seq_cst")
+
+
+@instruction(types.void, INT, INT)
+def _do_task(b: Any, job: Any, task: Any) -> None:
+    kernel = load_from(b, job, ir.FunctionType(ir.VoidType(), [_I64, _I64]).as_pointer())
+    b.call(kernel, [b.add(job, _I64(16)), task])
+
+
+def _take_part(board: int, job: int) -> None:
+    """Post `job` and work until it is done or, given no job, work on others' for ever."""
+    if job:
+        tasks = read_integer(job + 8)
+        _swap(board + _JOB, job)
+        _swap(board + _UNFINISHED, tasks)
+        _swap(board + _UNCLAIMED, tasks)
+        for _ in range(min(tasks - 1, _peek(board + _SLEEPERS))):
+            _add(board + _SLEEPERS, -1)
+            _post(board + _SEMAPHORE)
+    idle = 0
+    while not job or _peek(board + _UNFINISHED):
+        left = _add(board + _UNCLAIMED, -1) if _peek(board + _UNCLAIMED) > 0 else 0
+        if left > 0:
+            claimed = _peek(board + _JOB)  # it can't change until this task is finished
+            _do_task(claimed, read_integer(claimed + 8) - left)
+            _add(board + _UNFINISHED, -1)
+            idle = 0
+        elif idle < _YIELDS_BEFORE_SLEEP:
+            idle += 1
+            _yield()
+        elif job:
+            _sleep(50)  # frees this core for a worker that was pushed off its own in mid-task
+        else:
+            _add(board + _SLEEPERS, 1)
+            while _wait(board + _SEMAPHORE):  # a signal woke it
+                pass
+            idle = 0
+
+
+def thread_count() -> int:
+    cores = len(os.sched_getaffinity(0))
+    asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
+    return min(cores, int(asked) or cores) if asked.isdecimal() else cores
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.board = 0
+
+    def start(self) -> None:
+        address = compiled(_take_part, signature=types.void(INT, INT)).address
+        self.take_part = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_char_p)(address)
+        libc = ctypes.CDLL(None)
+        libc.calloc.restype = ctypes.c_void_p
+        self.board = libc.calloc(1, _BOARD_SIZE)  # never freed: workers outlive the interpreter
+        libc.sem_init(ctypes.c_void_p(self.board + _SEMAPHORE), 0, 0)
+        for _ in range(thread_count() - 1):
+            arguments = (self.board, None)
+            threading.Thread(None, self.take_part, "blockforge", arguments, daemon=True).start()
+
+
+_pool = _Pool()
+os.register_at_fork(after_in_child=lambda: _Pool.__init__(_pool))  # a child has no workers
+
+
+def run(kernel: Any, tasks: int, *arguments: int) -> None:
+    """Call `kernel(arguments, task)` for each task, and return when all are done."""
+    job = struct.pack(f"{len(arguments) + 2}q", kernel.address, tasks, *arguments)
+    with _pool.lock:  # one job already fills the cores, so other callers wait their turn
+        if not _pool.board:
+            _pool.start()
+        _pool.take_part(_pool.board, job)
