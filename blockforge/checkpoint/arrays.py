@@ -100,5 +100,5 @@ def fused(first: mx.array, second: mx.array, axis: int, interleaved: bool) -> mx
 def unfused(array: mx.array, axis: int, interleaved: bool) -> list[mx.array]:
     """The reverse of `fused`."""
     if not interleaved:
-        return mx.split(array, 2, axis)
+        return list(mx.split(array, 2, axis))
     return [half.squeeze(axis) for half in mx.split(mx.unflatten(array, axis, (-1, 2)), 2, axis)]

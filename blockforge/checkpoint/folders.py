@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import NamedTuple
 
-from blockforge.errors import BlockforgeError, shown
+from blockforge.errors import BlockforgeError, UsageError, shown
 
 Source = str | os.PathLike[str]
 
@@ -38,7 +38,7 @@ def locate(source: Source) -> Folder:
         return _on_disk(path.parent)._replace(chosen=path.name)
     if isinstance(source, str) and _may_be_hub_id(source):
         return _on_hub(source)
-    raise BlockforgeError(f"no file or folder {shown(str(source))}")
+    raise UsageError(f"no file or folder {shown(str(source))}")
 
 
 def _is_pipeline(has: Callable[[str], bool]) -> bool:

@@ -5,7 +5,7 @@ from pathlib import Path
 from huggingface_hub import hf_hub_download, list_repo_files, snapshot_download
 from huggingface_hub.errors import GatedRepoError, HFValidationError, RepositoryNotFoundError
 
-from blockforge.errors import BlockforgeError
+from blockforge.errors import BlockforgeError, UsageError
 
 
 def list_files(repository: str) -> set[str]:
@@ -15,7 +15,7 @@ def list_files(repository: str) -> set[str]:
     except Exception as error:  # the client's failures have no common base
         if cached := _cached_files(repository):
             return cached
-        raise BlockforgeError(
+        raise UsageError(
             f"no file or folder {repository!r}, and as a Hub id it failed: {_cause(error)}"
         ) from None
 

@@ -27,7 +27,7 @@ def find_mismatches(
     names: Collection[str],
 ) -> list[Problem]:
     """Opens only the shards that hold the slots' tensors."""
-    stored = {}
+    stored: dict[object, Problem] = {}
     for key, tensor in spec.tensors().items():
         for name in filter(names.__contains__, slots[key].names):
             for problem in _misfits(spec, key, tensor, slots[key], checkpoint.entry(name)):

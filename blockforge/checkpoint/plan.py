@@ -50,6 +50,8 @@ def checked_plan(
     spec: Spec, site: Site, checkpoint: Checkpoint, names: Collection[str] | None = None
 ) -> Plan:
     """The plan for a spec that describes the block exactly as it is stored."""
+    if spec.type != "residual" and site.norms:
+        site = site._replace(norms=())  # the norms around a bare FFN are not its concern
     with naming(checkpoint.label):
         slots = site.slots(spec)
     if problems := find_mismatches(spec, site, slots, checkpoint, names or checkpoint.names):

@@ -125,8 +125,8 @@ def read_index(folder: Folder, name: str) -> dict[str, str]:
     if name != folder.chosen and whole in folder.names and whole not in shards:
         absent = sorted(shards.difference(folder.names))
         raise BlockforgeError(
-            f"{label} lists {f'the absent {listed(absent)}' if absent else 'shards'}, but beside it "
-            f"is a whole {whole}, so one of the two is stale; name the one to load"
+            f"{label} lists {f'the absent {listed(absent)}' if absent else 'shards'}, but "
+            f"beside it is a whole {whole}, so one of the two is stale; name the one to load"
         )
     return homes
 
