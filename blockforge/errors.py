@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Iterable
 from difflib import get_close_matches
+from functools import lru_cache
 from typing import Literal, NamedTuple
 
 KeyPath = tuple[str | int, ...]
@@ -23,13 +24,17 @@ class Problem(NamedTuple):
     rule: str
     message: str
     severity: Literal["error", "warning"] = "error"
+    key: str | None = None  # the key under `path` to point at, where the key itself is wrong
 
     def under(self, *keys: str | int) -> "Problem":
         return self._replace(path=(*keys, *self.path))
 
+    @property
+    def text(self) -> str:
+        return f"{dotted(self.path)}: {self.message}" if self.path else self.message
+
     def __str__(self) -> str:
-        where = f"{dotted(self.path)}: " if self.path else ""
-        return f"{self.severity}[{self.rule}] {where}{self.message}"
+        return printable(f"{self.severity}[{self.rule}] {self.text}")
 
 
 class SpecError(BlockforgeError):
@@ -43,6 +48,10 @@ class SpecError(BlockforgeError):
         return "\n".join(map(str, self.problems))
 
 
+def invalid(rule: str, message: str, *path: str) -> SpecError:
+    return SpecError(Problem(path, rule, message))
+
+
 def dotted(path: KeyPath) -> str:
     return ".".join(map(str, path))
 
@@ -54,21 +63,34 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
+class _ShortRepr(reprlib.Repr):
+    def __init__(self) -> None:
+        super().__init__()
+        self.maxstring = self.maxother = 80
+        self.maxlevel = 2
+
+    def repr1(self, x: object, level: int) -> str:
+        if isinstance(x, int) and x.bit_length() > 128:
+            return "a number of more than 38 digits"
+        # reprlib goes by the exact type's name, and would print the whole of a subclass.
+        if isinstance(x, dict):
+            return self.repr_dict(x, level)
+        return self.repr_list(x, level) if isinstance(x, list) else super().repr1(x, level)
+
+
 def shown(value: object) -> str:
     """A short repr of a user's value, safe for any size and any characters."""
-    if isinstance(value, int) and value.bit_length() > 128:
-        return "a number of more than 38 digits"
-    short = reprlib.Repr()
-    short.maxstring = short.maxother = 80
-    short.maxlevel = 2
-    return short.repr(value)
+    return _ShortRepr().repr(value)
 
 
 def closest(word: object, choices: Iterable[str]) -> str | None:
     """The choice that `word` is probably a misspelling of."""
-    if not isinstance(word, str):
-        return None
-    return next(iter(get_close_matches(word[:80].lower(), list(choices), n=1, cutoff=0.7)), None)
+    return _closest(word[:80].lower(), tuple(choices)) if isinstance(word, str) else None
+
+
+@lru_cache(maxsize=1024)  # a generated config repeats one mistake in every layer
+def _closest(word: str, choices: tuple[str, ...]) -> str | None:
+    return next(iter(get_close_matches(word, choices, n=1, cutoff=0.7)), None)
 
 
 def suggestion(word: object, choices: Iterable[str]) -> str:

@@ -1,5 +1,6 @@
 """Arguments that several commands share."""
 
+import os
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from pathlib import Path
 
@@ -11,7 +12,9 @@ from blockforge.spec import Spec
 def add_spec_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("spec", metavar="SPEC", help="a preset name, or a YAML or JSON file")
     parser.add_argument("--key", metavar="K", help="which spec of the file, such as encoder.ffn")
-    parser.add_argument("--dim", type=positive, metavar="N", help="input width, if SPEC has none")
+    parser.add_argument(
+        "--dim", type=positive, metavar="N", help="the input width, in place of SPEC's"
+    )
 
 
 def spec_from(args: Namespace) -> Spec:
@@ -21,10 +24,9 @@ def spec_from(args: Namespace) -> Spec:
 def add_weights_arguments(parser: ArgumentParser, required: bool) -> None:
     parser.add_argument(
         "--weights",
-        type=existing_path,
         required=required,
         metavar="W",
-        help="a safetensors file, or a checkpoint folder",
+        help="a safetensors file, a checkpoint folder or a Hub id",
     )
     add_naming_arguments(parser)
 
@@ -39,8 +41,8 @@ def add_naming_arguments(parser: ArgumentParser) -> None:
 
 
 def existing_path(text: str) -> Path:
-    path = Path(text).expanduser()
-    if not text or not path.exists():
+    path = Path(os.path.expanduser(text))
+    if not text or not os.path.exists(path):
         raise ArgumentTypeError(f"no file or folder {text!r}")
     return path
 

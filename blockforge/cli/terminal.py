@@ -30,6 +30,7 @@ def emit(text: str = "", style: str | None = None, stream: TextIO | None = None)
 
 def note(text: str, style: str | None = None) -> None:
     """Print chatter."""
+    sys.stdout.flush()  # keeps the order where both go to one log
     emit(text, style, sys.stderr)
 
 
@@ -37,7 +38,7 @@ def complain(message: str, severity: Literal["error", "warning"] = "error") -> N
     # Diagnostics already say how severe they are.
     if "error[" not in message and "warning[" not in message:
         print(paint(f"{severity}: ", severity, sys.stderr), end="", file=sys.stderr)
-    note(message)
+    emit(message, stream=sys.stderr)
 
 
 def table(rows: Iterable[Sequence[object]], align: str, header: Sequence[str] = ()) -> None:
@@ -47,6 +48,10 @@ def table(rows: Iterable[Sequence[object]], align: str, header: Sequence[str] = 
     for number, line in enumerate(lines):
         cells = (f"{cell:{to}{width}}" for cell, to, width in zip(line, align, widths, strict=True))
         emit("  ".join(cells).rstrip(), "bold" if header and number == 0 else None)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def readable_count(count: int) -> str:

@@ -1,11 +1,90 @@
 """From any source that users name to its specs."""
 
+import os
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
+from blockforge.config.checking import ConfigFile, listed
+from blockforge.config.diagnostics import ConfigError
 from blockforge.config.parse import parse_spec
+from blockforge.config.source import SUFFIXES
+from blockforge.errors import BlockforgeError, SpecError, UsageError, printable, shown
+from blockforge.presets import find_preset
 from blockforge.spec import Spec
 
+StrPath = str | os.PathLike[str]
 
-def resolve_spec(source: Any, key: str | None = None, **overrides: Any) -> Spec:
+
+def load_specs(path: StrPath, key: str | None = None) -> dict[str, Spec]:
+    """Every spec of a YAML or JSON file, by its dotted path. A file that is one spec has ""."""
+    return _checked(_open(path, key), {})
+
+
+def load_spec(path: StrPath, /, key: str | None = None, **overrides: Any) -> Spec:
+    """The one spec of a YAML or JSON file, or the one at `key`, with keywords laid over it."""
+    file = _open(path, key)
+    if len(names := file.names) > 1:
+        message = f"{file.source.file} has {len(names):,} specs; pick one with key= or --key"
+        raise UsageError(printable(f"{message}: {listed(names)}"))
+    return _checked(file, overrides)[names[0] if names else ""]
+
+
+def resolve_spec(source: Any, /, key: str | None = None, **overrides: Any) -> Spec:
     """The spec for a preset name, a path, a mapping or a spec, with keywords laid over it."""
-    return parse_spec(source, **overrides)
+    if isinstance(source, os.PathLike) or (isinstance(source, str) and _names_a_file(source)):
+        return load_spec(source, key, **overrides)
+    if not key:
+        return parse_spec(source, **overrides)
+    try:
+        return parse_spec(_at_key(source, key), **overrides)
+    except SpecError as error:
+        raise SpecError(*(problem.under(key) for problem in error.problems)) from None
+
+
+def _names_a_file(text: str) -> bool:
+    """A preset wins over a file or folder of its name, such as a download of that model."""
+    if text.lower().endswith(SUFFIXES) or os.sep in text:
+        return True
+    try:
+        find_preset(text)
+    except SpecError as error:
+        if os.path.exists(text):
+            return True
+        raise UsageError(str(error)) from None
+    return False
+
+
+def _at_key(source: Any, key: str) -> Any:
+    if not isinstance(source, Mapping):
+        raise UsageError(f"a key picks a spec in a file or a mapping, not in {shown(source)}")
+    try:
+        for step in str(key).split("."):
+            is_name = isinstance(source, Mapping) and step in source
+            source = source[step if is_name else int(step)]
+    except Exception:  # each kind of container has errors of its own
+        raise BlockforgeError(f"no spec at {shown(key)} in this mapping") from None
+    return source
+
+
+def _open(path: StrPath, key: str | None) -> ConfigFile:
+    if not isinstance(path, str | os.PathLike) or not isinstance(key, str | None):
+        raise UsageError(f"expected a path and a dotted key, not {shown(path)} and {shown(key)}")
+    file = os.path.expanduser(os.fsdecode(path))
+    if os.path.isdir(file):
+        advice = "name a YAML or JSON file, or for a model's folder, use `blockforge import`"
+        raise UsageError(f"{file!r} is a folder; {advice}")
+    if not os.path.exists(file):
+        raise UsageError(f"no file {file!r}")
+    return ConfigFile(file, key)
+
+
+def _checked(file: ConfigFile, overrides: Mapping[str, Any]) -> dict[str, Spec]:
+    specs, diagnostics = file.check(**overrides)
+    if not file.names:
+        diagnostics.append(file.no_spec())
+    if any(diagnostic.severity == "error" for diagnostic in diagnostics):
+        raise ConfigError(*diagnostics)
+    for diagnostic in diagnostics:
+        warnings.warn(str(diagnostic), stacklevel=3)
+    return specs

@@ -11,8 +11,15 @@ from blockforge.spec.quantization import Packing, QuantizationSpec
 from blockforge.spec.residual import NormSpec, ResidualSpec
 
 Spec = Annotated[PlainSpec | GatedSpec | MoESpec | ResidualSpec, Field(discriminator="type")]
+SPEC_TYPES: dict[str, type[PlainSpec | GatedSpec | MoESpec | ResidualSpec]] = {
+    "plain": PlainSpec,
+    "gated": GatedSpec,
+    "moe": MoESpec,
+    "residual": ResidualSpec,
+}
 
 __all__ = [
+    "SPEC_TYPES",
     "BlockSpec",
     "DenseSpec",
     "GatedSpec",

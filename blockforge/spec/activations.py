@@ -4,8 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from blockforge.errors import closest, shown
-from blockforge.spec.fields import invalid
+from blockforge.errors import closest, invalid, shown
 
 ACTIVATIONS = {
     "gelu": ["gelu_python", "gelu_erf"],
@@ -41,13 +40,19 @@ def plain_spelling(name: str) -> str:
     return name.strip().lower().replace("-", "_")
 
 
+def gated_advice(word: Any) -> str | None:
+    """How to write a block that `word` names, such as swiglu."""
+    activation = GATED_NAMES.get(plain_spelling(word)) if isinstance(word, str) else None
+    return activation and f"it is a gated block; write `type: gated, activation: {activation}`"
+
+
 def activation_name(value: Any) -> str:
     """Our name for an activation, in any library's spelling."""
     word = plain_spelling(value) if isinstance(value, str) else ""
     if word in SPELLINGS:
         return SPELLINGS[word]
-    if word in GATED_NAMES:
-        advice = f"it is a gated block; write `type: gated, activation: {GATED_NAMES[word]}`"
+    if gated := gated_advice(word):
+        advice = gated
     elif word == "gelu_fast":
         advice = "write gelu_tanh for transformers' gelu_fast, or quick_gelu for MLX's fast GELU"
     elif near := closest(word, SPELLINGS):

@@ -2,14 +2,17 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
+from itertools import chain
 from math import prod
 from typing import Any, ClassVar, NamedTuple, Self
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
-from blockforge.errors import Problem, SpecError, shown, suggestion
-from blockforge.spec.fields import DTYPE_BYTES, Dtype, Model, Width, invalid
+from blockforge.errors import Problem, SpecError, invalid, shown, suggestion
+from blockforge.spec.model import Model, stated
+from blockforge.spec.overrides import overridden
 from blockforge.spec.quantization import Packing, QuantizationSpec, names_part
+from blockforge.spec.scalars import DTYPE_BYTES, Dtype, Width
 
 Shape = tuple[int, ...]
 OUTERMOST_FIELDS = ("dtype", "quantization")
@@ -83,7 +86,8 @@ class BlockSpec(Model):
 
     def require_dim(self) -> int:
         if self.dim is None:
-            raise invalid("missing-dim", "the input width is unknown; set `dim`, or pass dim=")
+            advice = "set `dim` in the spec, or pass dim= (--dim on the command line)"
+            raise invalid("missing-field", f"the input width is unknown; {advice}")
         return self.dim
 
     def packings(self) -> dict[str, Packing]:
@@ -155,19 +159,23 @@ class BlockSpec(Model):
         return self.model_dump(mode="json", exclude_defaults=True)
 
     def replace(self, **changes: Any) -> Self:
-        """A validated copy with some fields changed."""
-        return self.model_validate(overridden(self.to_dict(), changes))
+        """A validated copy with some fields changed. None unsets a field."""
+        unset = {name: None for name, value in changes.items() if value is None}
+        return self.checked(overridden(self.to_dict(), changes) | unset)
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         # pydantic's own copy skips validation, which would leave widths unresolved.
         return self.replace(**(update or {}))
+
+    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
+        return iter(self.to_dict().items())
 
     def inner_specs(self) -> dict[str, "BlockSpec"]:
         return {name: spec for name in self.inner_fields if (spec := getattr(self, name))}
 
     @model_serializer(mode="wrap")
     def _dump(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        data = {key: value for key, value in dump(self).items() if value is not None}
+        data = stated(dump(self))
         for name in self.inner_fields:
             data.get(name, {}).pop("dim", None)
         last = {key: data.pop(key) for key in OUTERMOST_FIELDS if key in data}
@@ -181,8 +189,7 @@ class BlockSpec(Model):
     def _resolve(self) -> Self:
         _raise_any(self._nesting_problems())
         self._share_dim()
-        _raise_any(self._problems())
-        _raise_any(self._quantization_problems())
+        _raise_any(chain(self._problems(), self._quantization_problems()))
         return self
 
     def _problems(self) -> Iterator[Problem]:
@@ -237,30 +244,3 @@ def _raise_any(problems: Iterator[Problem]) -> None:
 
 def under(prefix: str, entries: Mapping[str, Any]) -> dict[str, Any]:
     return {f"{prefix}.{key}": value for key, value in entries.items()}
-
-
-# Parts that a spec may lack, so that `null` in an override takes them away.
-_REMOVABLE = ("shared", "groups", "quantization")
-
-
-def overridden(data: Mapping[Any, Any], changes: Mapping[Any, Any]) -> dict[Any, Any]:
-    """A spec's mapping with changes laid over it, nested specs key by key."""
-    result = dict(data)
-    if changes.get("mult") is not None:
-        result.pop("inner_dim", None)
-    if changes.get("inner_dim") is not None:
-        result.pop("mult", None)
-        result.pop("multiple_of", None)
-    for key, value in changes.items():
-        old = result.get(key)
-        if isinstance(old, Mapping) and isinstance(value, Mapping) and _amends(key, old, value):
-            result[key] = overridden(old, value)
-        elif value is not None or key in _REMOVABLE or key not in result:
-            result[key] = value
-    return result
-
-
-def _amends(key: str, old: Mapping[Any, Any], new: Mapping[Any, Any]) -> bool:
-    """Whether `new` changes some fields of `old`, as opposed to being another thing."""
-    same_type = key == "norm" or new.get("type") in (None, old.get("type"))
-    return same_type and "preset" not in new and key != "quantization"

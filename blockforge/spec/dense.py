@@ -9,7 +9,7 @@ from pydantic import Field
 from blockforge.errors import Problem
 from blockforge.spec.activations import Activation
 from blockforge.spec.base import BlockSpec, Projection
-from blockforge.spec.fields import MAX_WIDTH, NotAFlag, Number, Positive, Ratio, WideDtype, Width
+from blockforge.spec.scalars import MAX_WIDTH, Number, Numeric, Positive, Ratio, WideDtype, Width
 
 DEFAULT_MULT = 4.0
 
@@ -36,7 +36,7 @@ class DenseSpec(BlockSpec):
         description="The activation function. Other libraries' spellings are accepted."
     )
     bias: bool
-    dropout: Annotated[float, Field(ge=0, lt=1), NotAFlag] = Field(
+    dropout: Annotated[float, Field(ge=0, lt=1), Numeric] = Field(
         0.0, description="Dropout on the hidden activations, in training mode."
     )
     out_dtype: WideDtype | None = Field(
@@ -73,7 +73,7 @@ class DenseSpec(BlockSpec):
             mult = self.mult if isinstance(self.mult, Fraction) else f"{self.mult:g}"
             yield Problem(
                 ("mult",),
-                "out-of-range",
+                "limit" if self.inner_dim else "out-of-range",
                 f"dim {self.dim} x mult {mult} gives a hidden width of {self.inner_dim}; "
                 f"it must be from 1 to the limit of {MAX_WIDTH:,}",
             )
@@ -112,7 +112,7 @@ class GatedSpec(DenseSpec):
         if limit := self.clamp:
             gate, up = f"min({gate}, {limit:g})", f"clip({up}, {-limit:g}, {limit:g})"
         if self.up_offset:
-            up = f"({up} + {self.up_offset:g})"
+            up = f"({up} {'-' if self.up_offset < 0 else '+'} {abs(self.up_offset):g})"
         return f"down_proj({self.activation}({gate}) * {up})"
 
 

@@ -1,14 +1,15 @@
 """Mixtures of experts."""
 
 from collections.abc import Iterator
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from blockforge.errors import Problem, SpecError
+from blockforge.errors import Problem, SpecError, invalid
 from blockforge.spec.base import BlockSpec, Projection, Tensor, under
 from blockforge.spec.dense import Dense
-from blockforge.spec.fields import Count, Model, Positive, invalid
+from blockforge.spec.model import Model
+from blockforge.spec.scalars import AnyCase, Count, Positive
 
 
 def _at_most(value: int, info: ValidationInfo, field: str) -> int:
@@ -22,7 +23,7 @@ class GroupsSpec(Model):
 
     count: Count = Field(description="The number of equal groups of neighbouring experts.")
     top_k: Count = Field(description="The number of groups that each token may choose from.")
-    by: Literal["max", "top2"] = Field(
+    by: Annotated[Literal["max", "top2"], AnyCase] = Field(
         description="Rank a group by its best score (DeepSeek-V2), or the sum of its best two (V3)."
     )
 
@@ -42,7 +43,7 @@ class MoESpec(BlockSpec):
     top_k: Count = Field(description="The number of experts that each token passes through.")
     expert: Dense = Field(description="The spec of one routed expert.")
     shared: Dense | None = Field(None, description="An FFN that runs on every token and is added.")
-    score: Literal["softmax", "sigmoid"] = Field(
+    score: Annotated[Literal["softmax", "sigmoid"], AnyCase] = Field(
         description="The function that turns the router's logits into scores, in float32."
     )
     renormalize: bool = Field(description="Divide the chosen scores by their sum.")
@@ -55,7 +56,7 @@ class MoESpec(BlockSpec):
     shared_gate: bool = Field(
         False, description="Multiply the shared FFN by sigmoid(shared_gate(x))."
     )
-    weight_on: Literal["output", "input"] = Field(
+    weight_on: Annotated[Literal["output", "input"], AnyCase] = Field(
         "output", description="Whether a score scales the expert's output, or its input (Llama 4)."
     )
 
@@ -119,6 +120,6 @@ class MoESpec(BlockSpec):
         if self.shared is None:
             if self.shared_gate:
                 yield Problem(("shared_gate",), "no-effect", "there is no `shared` FFN to gate")
-        elif self.dim and self.shared.dim_out != self.dim_out:
+        elif self.dim_out and self.shared.dim_out not in (None, self.dim_out):
             message = f"is {self.shared.dim_out}, but the experts give {self.dim_out}"
             yield Problem(("shared", "dim_out"), "dim-mismatch", message)

@@ -5,10 +5,11 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import BeforeValidator, Field, model_serializer, model_validator
 
-from blockforge.errors import Problem, SpecError, shown
-from blockforge.spec.fields import Model, NotAFlag, invalid
+from blockforge.errors import Problem, SpecError, invalid, shown
+from blockforge.spec.model import Model
+from blockforge.spec.scalars import AnyCase, Numeric
 
-Mode = Literal["affine", "mxfp4", "mxfp8", "nvfp4"]
+Mode = Annotated[Literal["affine", "mxfp4", "mxfp8", "nvfp4"], AnyCase]
 
 
 class Choices(NamedTuple):
@@ -38,17 +39,18 @@ class Packing(NamedTuple):
         if width % self.group_size == 0:
             return None
         sizes = [size for size in MODES[self.mode].group_size if width % size == 0]
-        advice = f"use group_size: {max(sizes)}" if sizes else f"no {self.mode} group size does"
+        smallest = min(MODES[self.mode].group_size)
+        advice = f"use group_size: {max(sizes)}" if sizes else f"use a multiple of {smallest}"
         return f"group_size {self.group_size} does not divide the input width {width}; {advice}"
 
 
 class QuantizationSettings(Model):
     """How one projection is quantized. What is left out comes from the block's settings."""
 
-    bits: Annotated[int, NotAFlag] | None = Field(
+    bits: Annotated[int, Numeric] | None = Field(
         None, description="Bits for each weight. Default: 4, or 8 in mxfp8."
     )
-    group_size: Annotated[int, NotAFlag] | None = Field(
+    group_size: Annotated[int, Numeric] | None = Field(
         None, description="Weights that share a scale. Default: 64, or what the mode fixes."
     )
     mode: Mode | None = Field(None, description="MLX's quantization mode. Default: affine.")

@@ -5,11 +5,12 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
-from blockforge.errors import Problem
+from blockforge.errors import Problem, invalid
 from blockforge.spec.base import BlockSpec, Projection, Tensor, under
 from blockforge.spec.dense import GatedSpec, PlainSpec
-from blockforge.spec.fields import Model, Number, Positive, invalid
+from blockforge.spec.model import Model, stated
 from blockforge.spec.moe import MoESpec
+from blockforge.spec.scalars import AnyCase, Number, Positive
 
 PLACEMENTS = {
     "pre": "x + {s}ffn(norm(x))",
@@ -22,7 +23,7 @@ PLACEMENTS = {
 class NormSpec(Model):
     """A norm over the last axis."""
 
-    type: Literal["rms", "layer"] = Field(description="RMSNorm, or LayerNorm.")
+    type: Annotated[Literal["rms", "layer"], AnyCase] = Field(description="RMSNorm, or LayerNorm.")
     eps: Positive = Field(description="Added to the variance, inside the root.")
     affine: bool = Field(True, description="Whether the norm has a weight.")
     stated_bias: bool | None = Field(
@@ -42,14 +43,14 @@ class NormSpec(Model):
     def _needs_affine(self) -> Self:
         for field in ("bias", "offset"):
             if getattr(self, field) and not self.affine:
-                raise invalid("no-effect", "needs a weight; remove it, or `affine: false`", field)
+                raise invalid("no-effect", "needs a weight, which `affine: false` removes", field)
         if self.stated_bias == self._usual_bias:
             self.__dict__["stated_bias"] = None  # so that equal norms compare equal
         return self
 
     @model_serializer(mode="wrap")
     def _dump(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return {key: value for key, value in dump(self).items() if value is not None}
+        return stated(dump(self))
 
 
 class ResidualSpec(BlockSpec):
@@ -62,7 +63,7 @@ class ResidualSpec(BlockSpec):
         description="The FFN inside: a spec of another type, or a preset."
     )
     norm: NormSpec = Field(description="The norm. A sandwich has two of them.")
-    placement: Literal["pre", "post", "output", "sandwich"] = Field(
+    placement: Annotated[Literal["pre", "post", "output", "sandwich"], AnyCase] = Field(
         "pre",
         description="; ".join(f"{name}: {form.format(s='')}" for name, form in PLACEMENTS.items()),
     )

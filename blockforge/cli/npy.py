@@ -1,0 +1,33 @@
+"""The input and output files of `run`."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from blockforge.checkpoint.atomic import replacing
+from blockforge.errors import BlockforgeError
+
+Array = np.ndarray[Any, Any]
+
+
+def read_input(path: Path, dim: int) -> Array:
+    """Mapped and not yet read, so that its size can be checked first."""
+    try:
+        x: Array = np.lib.format.open_memmap(path, mode="r")
+    except OSError:
+        raise
+    except Exception as error:  # NumPy's header parser lets several kinds through
+        raise BlockforgeError(f"{path} is not a whole .npy file of numbers: {error}") from None
+    if x.dtype.kind not in "fiu":
+        raise BlockforgeError(f"{path} holds {x.dtype}; save real numbers, such as float32")
+    if x.ndim == 0 or x.shape[-1] != dim:
+        raise BlockforgeError(f"{path} has shape {x.shape}; its last axis must be dim, {dim}")
+    return x
+
+
+def write_output(path: Path, y: Array) -> None:
+    """Under exactly this name, and through a link or into a device as a shell would."""
+    is_device = path.exists() and not path.is_file()
+    with path.open("wb") if is_device else replacing(path.resolve()) as file:
+        np.save(file, y)

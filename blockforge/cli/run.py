@@ -1,0 +1,151 @@
+"""Build a block, run it once in eval mode, and print the shapes, the time and the peak memory."""
+
+import time
+import warnings
+from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from math import prod
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from blockforge.cli.arguments import (
+    add_spec_arguments,
+    add_weights_arguments,
+    existing_path,
+    positive,
+    spec_from,
+)
+from blockforge.cli.memory import free_memory, peak_memory
+from blockforge.cli.npy import Array, read_input, write_output
+from blockforge.cli.terminal import progress, readable_bytes, readable_count, table
+from blockforge.errors import BlockforgeError, UsageError
+from blockforge.spec import Spec
+
+EXAMPLES = """\
+blockforge run t5-small
+blockforge run model.yaml --weights ckpt/ --prefix layers.0.mlp --input x.npy --output y.npy"""
+
+_DEFAULT_TOKENS = 16
+_WARM_UP_TOKENS = 64
+_LIBRARY_BYTES = 256 * 2**20  # what MLX, the kernels and their compiler take beside the arrays
+_COPIES_WHILE_DRAWING = 2  # of the largest tensor, in float32
+_COPIES_OF_TOKENS = 3  # of the input and the output, in float32
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_spec_arguments(parser)
+    add_weights_arguments(parser, required=False)
+    add = parser.add_argument
+    add("--input", type=existing_path, metavar="X", help="a .npy file whose last axis is dim")
+    add("--output", type=_output_path, metavar="Y", help="write the result to this .npy file")
+    add("--tokens", type=positive, metavar="N", help="rows of the seeded input (default: 16)")
+    add("--seed", type=_seed, default=0, metavar="N", help="for that input and for fresh weights")
+    add(
+        "--dtype", choices=("float32", "bfloat16", "float16"), help="cast the weights and the input"
+    )
+
+
+def run(args: Namespace) -> int:
+    if args.weights is None and (args.prefix or args.layout):
+        raise UsageError("--prefix and --layout need --weights")
+    if args.input and args.tokens:
+        raise UsageError("--tokens sizes the seeded input, so it can't go with --input")
+    spec = spec_from(args)
+    spec = spec.replace(dtype=args.dtype) if args.dtype else spec
+    dim = spec.require_dim()
+    given = read_input(args.input, dim) if args.input else None
+    shape = (1, args.tokens or _DEFAULT_TOKENS, dim) if given is None else given.shape
+    _require_memory(spec, prod(shape[:-1]), is_loaded=args.weights is not None)
+    try:
+        return _run(spec, given, shape, args)
+    except RuntimeError as error:
+        if "alloc" not in str(error):
+            raise
+        raise BlockforgeError(f"the block does not fit in memory: {error}") from None
+
+
+def _run(spec: Spec, given: Array | None, shape: tuple[int, ...], args: Namespace) -> int:
+    from blockforge.backend import dtype_name, mx
+
+    block = _ready_block(spec, args)
+    if given is None:
+        x = mx.array(np.random.default_rng(args.seed).standard_normal(shape, np.float32))
+    else:
+        x = mx.array(
+            np.array(given, np.float16 if given.dtype.char == "e" else np.float32, order="C")
+        )
+    # A file's precision is kept unless --dtype says otherwise, as the weights widen to meet it.
+    if dtype := args.dtype or (given is None and spec.dtype):
+        x = x.astype(getattr(mx, dtype))
+    with progress("running"):
+        mx.eval(
+            x, block(x.reshape(-1, shape[-1])[:_WARM_UP_TOKENS])
+        )  # so that compiling is not timed
+        start = time.perf_counter()
+        y = block(x)
+        mx.eval(y)
+        seconds = time.perf_counter() - start
+    if not mx.isfinite(y).all():
+        warnings.warn("the output has NaN or infinite values", stacklevel=1)
+    if args.output:
+        write_output(args.output, np.array(y.astype(mx.float32) if y.dtype == mx.bfloat16 else y))
+    seeded = f"seed {args.seed}"
+    rows = [
+        ("block", f"{spec.type}, {readable_count(spec.num_parameters)} parameters"),
+        ("weights", args.weights or f"random, {seeded}"),
+        ("input", f"{x.shape} {dtype_name(x.dtype)}, {args.input or seeded}"),
+        ("output", f"{y.shape} {dtype_name(y.dtype)}" + f", {args.output}" * bool(args.output)),
+        ("time", f"{seconds * 1000:,.1f} ms on {mx.default_device().type.name}"),
+        ("peak memory", readable_bytes(max(peak_memory(), mx.get_peak_memory()))),
+    ]
+    table(rows, "<<")
+    return 0
+
+
+def _ready_block(spec: Spec, args: Namespace) -> Any:
+    from blockforge.backend import mx, parameters_of
+    from blockforge.factory import build
+
+    mx.random.seed(args.seed)
+    block = build(spec)
+    block.eval()
+    if args.weights is not None:
+        from blockforge.checkpoint.loading import load_weights
+
+        return load_weights(block, args.weights, prefix=args.prefix, layout=args.layout)
+    with progress("drawing weights"):
+        for array in parameters_of(block).values():  # one at a time, to bound the temporaries
+            mx.eval(array)
+            mx.clear_cache()
+    return block
+
+
+def _require_memory(spec: Spec, tokens: int, is_loaded: bool) -> None:
+    """Refuse now what the kernel would kill later."""
+    weights = spec.num_bytes
+    if is_loaded:
+        # The checkpoint decides the dtype, and hardly any is narrower than this.
+        weights = spec.replace(dtype=spec.dtype or "bfloat16").num_bytes
+    largest = max(4 * prod(p.stack) * p.inputs * p.outputs for p in spec.projections().values())
+    working = largest // 2 if is_loaded else _COPIES_WHILE_DRAWING * largest
+    uses = max(projection.uses for projection in spec.projections().values())
+    rows = 4 * _COPIES_OF_TOKENS * tokens * uses * (spec.require_dim() + (spec.dim_out or 0))
+    needed, (free, where) = weights + max(working, rows) + _LIBRARY_BYTES, free_memory()
+    if needed > free:
+        raise BlockforgeError(
+            f"the block does not fit in memory: its weights take {readable_bytes(weights)} and "
+            f"the run needs about {readable_bytes(needed)}, but {readable_bytes(free)} is free "
+            f"{where}. `blockforge show` gives its shapes and costs without building it"
+        )
+
+
+def _output_path(text: str) -> Path:
+    path = Path(text)
+    if path.is_dir() or not path.parent.is_dir():
+        raise ArgumentTypeError(f"{text!r} must name a file in a folder that exists")
+    return path
+
+
+def _seed(text: str) -> int:
+    return 0 if text == "0" else positive(text)

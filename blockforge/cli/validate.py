@@ -1,0 +1,154 @@
+"""Check every spec in these files and folders, and report all problems. Needs no MLX."""
+
+import os
+import re
+from argparse import ArgumentParser, Namespace
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+from blockforge.cli.arguments import add_naming_arguments, existing_path
+from blockforge.cli.reports import FORMATS
+from blockforge.cli.terminal import counted, note, progress
+from blockforge.config.checking import ConfigFile
+from blockforge.config.diagnostics import ConfigError, Diagnostic
+from blockforge.config.source import SUFFIXES
+from blockforge.errors import BlockforgeError, Problem, UsageError
+from blockforge.spec import Spec
+
+EXAMPLES = """\
+blockforge validate configs/
+blockforge validate model.yaml --key model.mlp --strict --format github
+blockforge validate model.yaml --checkpoint ckpt/ --prefix model.layers.0.mlp"""
+
+_NOT_CONFIGS = ("node_modules", "site-packages", "__pycache__")
+_MENTIONS_A_SPEC = re.compile("ffn|preset|activation")
+
+CheckpointCheck = Callable[[Mapping[str, Spec]], Mapping[str, list[Problem]]]
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("paths", nargs="+", type=existing_path, metavar="PATH", help="YAML or JSON, or a folder")
+    add("--key", metavar="K", help="where the specs are, such as model.mlp or layers.*.mlp")
+    add("--strict", action="store_true", help="fail on warnings too")
+    add("--format", choices=FORMATS, default="text", help="github prints inline annotations")
+    add(
+        "--skip-unrelated",
+        action="store_true",
+        help="pass over files with nothing like a spec in them, as a hook on all files must",
+    )
+    add("--checkpoint", metavar="DIR", help="also check names and shapes, from its headers alone")
+    add_naming_arguments(parser)
+
+
+def run(args: Namespace) -> int:
+    with progress("validating") as relabel:
+        validation = _Validation(args, relabel)
+        for path in dict.fromkeys(args.paths):
+            validation.add_path(path)
+    diagnostics = list(dict.fromkeys(validation.diagnostics))
+    FORMATS[args.format](diagnostics)
+    errors = sum(diagnostic.severity == "error" for diagnostic in diagnostics)
+    warnings = len(diagnostics) - errors
+    fails = bool(errors or (warnings and args.strict))
+    found = [counted(n, noun) for n, noun in ((errors, "error"), (warnings, "warning")) if n]
+    checked = f"{counted(validation.specs, 'spec')} in {counted(validation.files, 'file')}"
+    note(f"{checked}: {', '.join(found) or 'no problems'}", "error" if fails else "good")
+    return int(fails)
+
+
+class _Validation:
+    def __init__(self, args: Namespace, relabel: Callable[[str], None]) -> None:
+        self.diagnostics: list[Diagnostic] = []
+        self.specs = self.files = 0
+        self._args, self._relabel = args, relabel
+        self._against_checkpoint = _checkpoint_check(args)
+        self._is_related: dict[str, bool] = {}
+
+    def add_path(self, path: Path) -> None:
+        if not path.is_dir():
+            self._add_file(str(path), in_folder=False)
+        elif not sum(self._add_file(file, in_folder=True) for file in _config_files(path)):
+            where = f" at {self._args.key!r}" if self._args.key else ""
+            message = f"no YAML or JSON file in this folder holds a spec{where}"
+            self.diagnostics.append(Diagnostic(str(path), 1, 1, "error", "no-spec", message))
+
+    def _add_file(self, name: str, in_folder: bool) -> bool:
+        """Whether the file holds a spec, or might if it could be read."""
+        if not self._is_related.get(name):
+            self._relabel(f"validating: {counted(self.files, 'file')}")
+            self._is_related[name] = self._check(name, in_folder)
+            self.files += self._is_related[name]
+        return self._is_related[name]
+
+    def _check(self, name: str, in_folder: bool) -> bool:
+        skips = self._args.skip_unrelated
+        try:
+            file = ConfigFile(name, self._args.key)
+        except ConfigError as error:
+            if skips and not _may_hold_a_spec(name):
+                return False
+            self.diagnostics += error.diagnostics
+            return True
+        specs, diagnostics = file.check()
+        for spec_name, problems in self._against_checkpoint(specs).items():
+            diagnostics += file.locate(spec_name, problems)
+        self.diagnostics += diagnostics
+        self.specs += len(file.names)
+        if file.names:
+            return True
+        if not (in_folder or skips):
+            self.diagnostics.append(file.no_spec())
+            return True
+        if not self._args.key and (stray := file.stray()):
+            self.diagnostics.append(stray._replace(severity="warning") if in_folder else stray)
+        return False
+
+
+def _config_files(folder: Path) -> Iterator[str]:
+    """In order, and not in hidden folders or installed packages."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    for parent, folders, names in os.walk(folder, onerror=fail):
+        folders[:] = sorted(one for one in folders if one[0] != "." and one not in _NOT_CONFIGS)
+        for name in sorted(names):
+            file = os.path.join(parent, name).removeprefix(f".{os.sep}")
+            # A broken link is reported. A pipe would never end, so it is passed over.
+            is_file = os.path.isfile(file) or not os.path.exists(file)
+            if name.lower().endswith(SUFFIXES) and name[0] != "." and is_file:
+                yield file
+
+
+def _may_hold_a_spec(file: str) -> bool:
+    """For a file that does not parse, such as a template."""
+    with open(file, encoding="latin-1") as stream:
+        pieces = iter(lambda: stream.read(2**20).replace("\0", ""), "")
+        return any(map(_MENTIONS_A_SPEC.search, pieces))
+
+
+def _checkpoint_check(args: Namespace) -> CheckpointCheck:
+    if args.checkpoint is None:
+        if args.prefix or args.layout:
+            raise UsageError("--prefix and --layout need --checkpoint")
+        return lambda specs: {}
+    from blockforge.checkpoint.store import Checkpoint
+    from blockforge.checkpoint.validation import checkpoint_problems
+
+    checkpoint, prefix = Checkpoint(args.checkpoint), args.prefix.rstrip(".")
+
+    def check(specs: Mapping[str, Spec]) -> Mapping[str, list[Problem]]:
+        if not specs:
+            return {}
+        distinct = list(dict.fromkeys(specs.values()))
+        try:
+            found = checkpoint_problems(distinct, checkpoint, prefix, args.layout)
+        except UsageError:
+            raise
+        except BlockforgeError as error:
+            return {next(iter(specs)): [Problem((), "bad-checkpoint", str(error))]}
+        problems = dict(zip(distinct, found, strict=True))
+        return {name: problems[spec] for name, spec in specs.items()}
+
+    return check

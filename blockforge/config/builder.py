@@ -1,0 +1,116 @@
+"""From a parser's tokens to a tree, within the limits and with no recursion on the way in."""
+
+from typing import Any
+
+from blockforge.config.tree import Duplicate, ListNode, MapNode, Node, Unreadable, entries
+from blockforge.errors import shown
+
+MAX_DEPTH = 100
+MAX_VALUES = 2_000_000
+MERGE_KEY = "<<"
+
+_Key = tuple[str, int, int]
+
+
+class TreeBuilder:
+    """Fills `documents`. Each call takes the next key or value of the innermost open node."""
+
+    def __init__(self, merges: bool) -> None:
+        self.documents = ListNode()
+        self.anchors: dict[str, Any] = {}
+        self._merges = merges
+        self._node: Node = self.documents
+        self._key: _Key | None = None
+        self._outer: list[tuple[Node, _Key | None]] = []
+        self._values = 0
+        # The node itself is kept, so that its id is not used again.
+        self._extents: dict[int, tuple[int, int, Node]] = {}
+
+    @property
+    def wants_key(self) -> bool:
+        return self._key is None and isinstance(self._node, MapNode)
+
+    def add(self, value: Any, text: str, start: int, end: int) -> None:
+        self._values += 1
+        if self._values > MAX_VALUES:
+            message = f"the file is past the limit of {MAX_VALUES:,} keys and values"
+            raise Unreadable("limit", f"{message}, counting each alias in full", start)
+        node = self._node
+        if isinstance(node, ListNode):
+            node.append(value)
+            node.places.append((start, end, start, end))
+        elif self._key is None:
+            self._key = text, start, end
+        else:
+            key, key_start, key_end = self._key
+            if key in node:
+                _note_duplicates(node, [Duplicate(key, node[key], node.places[key])])
+            node[key], node.places[key], self._key = value, (key_start, key_end, start, end), None
+
+    def open(self, node: Node, start: int) -> None:
+        self._check_depth(1, start)
+        self.add(node, "{...}", start, start + 1)
+        self._outer.append((self._node, self._key))
+        self._node, self._key = node, None
+
+    def close(self) -> None:
+        if self._merges and isinstance(self._node, MapNode) and MERGE_KEY in self._node:
+            _merge(self._node)
+        if self._outer:  # JSON's tokens come here before its syntax is checked
+            self._node, self._key = self._outer.pop()
+
+    def alias(self, name: str, start: int, end: int) -> None:
+        if name not in self.anchors:
+            advice = "define it first, or quote text that starts with *"
+            raise Unreadable("syntax", f"no anchor {shown(name)}; {advice}", start)
+        value = self.anchors[name]
+        if value is self._node or any(value is node for node, _ in self._outer):
+            message = f"{shown(name)} contains itself, so it nests past the limit of {MAX_DEPTH}"
+            raise Unreadable("limit", f"{message} levels", start)
+        size, depth = self._extent(value)
+        self._check_depth(depth, start)
+        self._values += size - 1
+        self.add(value, "{...}" if isinstance(value, Node) else str(value), start, end)
+
+    def _check_depth(self, added: int, start: int) -> None:
+        if len(self._outer) + added > MAX_DEPTH:
+            raise Unreadable("limit", f"nesting is past the limit of {MAX_DEPTH} levels", start)
+
+    def _extent(self, node: Any) -> tuple[int, int]:
+        """The number of keys and values in a finished node, and its depth."""
+        if not isinstance(node, Node):
+            return 1, 0
+        if id(node) not in self._extents:
+            size, depth = 1 + (len(node) if isinstance(node, MapNode) else 0), 0
+            replaced = [one.value for one in getattr(node, "duplicates", ())]
+            for child in (*(value for _, value in entries(node)), *replaced):
+                child_size, child_depth = self._extent(child)
+                size, depth = size + child_size, max(depth, child_depth)
+            self._extents[id(node)] = size, depth + 1, node
+        return self._extents[id(node)][:2]
+
+
+def _note_duplicates(node: MapNode, duplicates: list[Duplicate]) -> None:
+    if isinstance(node.duplicates, list):
+        node.duplicates += duplicates
+    elif duplicates:
+        node.duplicates = duplicates
+
+
+def _merge(node: MapNode) -> None:
+    """Own keys win, then those of a list's first mapping. Two `<<` must not both give a key."""
+    values = [node[MERGE_KEY], *(one.value for one in node.duplicates if one.key == MERGE_KEY)]
+    groups = [value if isinstance(value, list) else [value] for value in values]
+    if not all(isinstance(source, MapNode) for group in groups for source in group):
+        return  # such as `<<: !include base.yaml`, which is an error only within a spec
+    del node[MERGE_KEY], node.places[MERGE_KEY]
+    node.duplicates = [one for one in node.duplicates if one.key != MERGE_KEY]
+    given_by: dict[str, int] = {}
+    for number, group in enumerate(groups):
+        for source in group:
+            _note_duplicates(node, [one for one in source.duplicates if one.key not in node])
+            for key, value in source.items():
+                if key not in node:
+                    node[key], node.places[key], given_by[key] = value, source.places[key], number
+                elif given_by.get(key, number) != number:
+                    _note_duplicates(node, [Duplicate(key, value, source.places[key])])

@@ -1,0 +1,214 @@
+"""A spec as it was written, made ready for its model: presets expanded, names checked.
+
+A wrong name is reported and then mended as well as can be, so that what lies behind it is checked
+in the same run. A mended draft has errors, and so never becomes a spec that anyone builds.
+"""
+
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+from blockforge.config import advice
+from blockforge.config.tree import Unresolved
+from blockforge.errors import KeyPath, Problem, SpecError, closest, shown
+from blockforge.presets import all_presets, find_preset
+from blockforge.spec import SPEC_TYPES, BlockSpec, GroupsSpec, NormSpec, QuantizationSpec
+from blockforge.spec.activations import gated_advice
+from blockforge.spec.model import INNER_FIELDS, Model
+from blockforge.spec.overrides import overridden
+from blockforge.spec.quantization import QuantizationSettings
+from blockforge.spec.scalars import lower_case, number_in
+
+Data = dict[Any, Any]
+
+INNER_TYPES = {
+    "ffn": ("plain", "gated", "moe"),
+    "expert": ("plain", "gated"),
+    "shared": ("plain", "gated"),
+}
+PARTS: dict[str, type[Model]] = {
+    "norm": NormSpec,
+    "groups": GroupsSpec,
+    "quantization": QuantizationSpec,
+}
+
+
+class Draft:
+    """`data` for the model, and the `problems` met on the way to it."""
+
+    def __init__(self, written: Any) -> None:
+        self.problems: list[Problem] = []
+        self._written_as: dict[KeyPath, Any] = {}
+        self._reported: set[KeyPath] = set()  # places that need no second message
+        self.data = self._block(written, (), tuple(SPEC_TYPES))
+
+    def add(self, problems: Sequence[Problem]) -> None:
+        """Note the problems that the model finds in `data`, except those already reported."""
+        for problem in problems:
+            if problem.rule != "missing-field":
+                self._note(problem)
+        self._reported.update(problem.path for problem in problems)
+
+    def _note(self, problem: Problem) -> None:
+        path = problem.path
+        if path not in self._reported:
+            written = (self._written_as.get(path[: at + 1], key) for at, key in enumerate(path))
+            self.problems.append(problem._replace(path=tuple(written)))
+
+    def _note_unresolved(self, data: Data, path: KeyPath) -> None:
+        for key, value in data.items():
+            if isinstance(value, Unresolved):
+                self._note(Problem((*path, key), "unresolved", value.reason))
+                self._reported.add((*path, key))
+
+    def _block(self, written: Any, path: KeyPath, allowed: tuple[str, ...]) -> Data | None:
+        if not isinstance(written, dict):
+            message = f"expected a spec's fields or a preset name, not {shown(written)}"
+            self._note(Problem(path, "wrong-type", message))
+            return None
+        data = dict(written)
+        self._note_unresolved(data, path)
+        if data.get("type") is None and data.get("preset") is None:
+            self._mend_tag(data, path)
+        is_whole = True
+        if (name := data.pop("preset", None)) is not None:
+            data, is_whole = self._expand(name, data, path)
+        word = lower_case(data.get("type"))
+        if not (isinstance(word, str) and word in allowed):
+            if word is not None:
+                message = advice.unknown_type(word, allowed)
+                self._note(Problem((*path, "type"), "unknown-type", message))
+            elif is_whole:
+                message = f"'type' or 'preset' is required; choose a type from {', '.join(allowed)}"
+                self._note(Problem(path, "missing-field", message))
+            if isinstance(word, str) and word in SPEC_TYPES:
+                return None
+            near = closest(word, allowed)
+            word, is_whole = near or _likeliest_type(data, allowed), is_whole and bool(near)
+        data["type"] = word
+        self._fields(data, path, SPEC_TYPES[word], is_whole)
+        return data
+
+    def _mend_tag(self, data: Data, path: KeyPath) -> None:
+        for key in list(data):
+            meant = "type" if key == "kind" else closest(key, ("type", "preset"))
+            if meant and key not in (meant, "dtype"):
+                message = f"no field {shown(key)}; did you mean {meant!r}?"
+                self._rename(data, path, key, meant, message)
+
+    def _expand(self, name: Any, changes: Data, path: KeyPath) -> tuple[Data, bool]:
+        """The preset with its overrides, and whether there was such a preset."""
+        try:
+            base = find_preset(name).spec
+        except SpecError as error:
+            problem = error.problems[0].under(*path, "preset")
+            if gated := gated_advice(name):
+                problem = problem._replace(message=f"no preset {shown(name)}; {gated}")
+            self._note(problem)
+            near = closest(name, all_presets())
+            return (overridden(find_preset(near).spec, changes), True) if near else (changes, False)
+        data = overridden(base, changes)
+        if _is_another_dim(changes.get("dim"), base) and (asked := _widths_to_ask(base, changes)):
+            message = (
+                f"is {shown(changes['dim'])}, but the width of preset {shown(name)} is for dim "
+                f"{base['dim']}; also set {' and '.join(asked)}"
+            )
+            self._note(Problem((*path, "dim"), "missing-field", message))
+        return data, True
+
+    def _fields(self, data: Data, path: KeyPath, model: type[Model], is_whole: bool = True) -> None:
+        fields = model.field_names()
+        for key in [key for key in data if key not in fields]:
+            message, meant = advice.unknown_field(key, model)
+            self._rename(data, path, key, meant, message)
+        for name, is_required in fields.items():
+            value = data.get(name)
+            if value is None:
+                if is_required and is_whole:
+                    self._note(Problem(path, "missing-field", advice.missing_field(name)))
+            elif name in INNER_FIELDS:
+                data[name] = self._block(as_written(value), (*path, name), INNER_TYPES[name])
+            elif name in PARTS and isinstance(value, dict):
+                data[name] = dict(value)
+                self._note_unresolved(value, (*path, name))
+                self._fields(data[name], (*path, name), PARTS[name])
+            elif name == "overrides" and isinstance(value, Mapping):
+                data[name] = {
+                    key: self._settings(settings, (*path, name, key))
+                    for key, settings in _entries(value).items()
+                    if settings is not None
+                }
+            elif name in ("mult", "multiple_of") and data.get("inner_dim") is not None:
+                message = f"has no effect, as inner_dim sets the width; remove {name} or inner_dim"
+                self._note(Problem((*path, name), "no-effect", message, "warning"))
+
+    def _settings(self, settings: Any, path: KeyPath) -> Any:
+        if isinstance(settings, Mapping):
+            settings = _entries(settings)
+            self._fields(settings, path, QuantizationSettings)
+        return settings
+
+    def _rename(self, data: Data, path: KeyPath, key: Any, meant: str | None, message: str) -> None:
+        self._note(Problem(path, "unknown-field", message, key=str(key)))
+        value = data.pop(key)
+        if meant and data.get(meant) is None:
+            data[meant] = value
+            self._written_as[(*path, meant)] = key
+
+
+def as_written(source: Any, depth: int = 0) -> Any:
+    """A preset name, a spec or any mapping, as nested dicts. Anything else is left as it is."""
+    if isinstance(source, str):
+        return {"preset": source}
+    if isinstance(source, BlockSpec):
+        return source.to_dict()
+    if not isinstance(source, Mapping):
+        return source
+    if depth > len(SPEC_TYPES):
+        message = "specs nest past the limit of 3 (residual, moe, expert); does one contain itself?"
+        raise SpecError(Problem((), "limit", message))
+    data = _entries(source)
+    for key, value in data.items():
+        if key in INNER_FIELDS:
+            data[key] = as_written(value, depth + 1)
+        elif key in PARTS and isinstance(value, Mapping):
+            data[key] = _entries(value)
+    return data
+
+
+def _entries(source: Mapping[Any, Any]) -> Data:
+    if isinstance(source, dict):
+        return dict(source)
+    data = {}
+    for key in source:
+        try:
+            data[key] = source[key]
+        except Exception as error:  # OmegaConf's own, for `???` or a broken `${...}`
+            data[key] = Unresolved(str(error).partition("\n")[0])
+    return data
+
+
+def _likeliest_type(data: Data, allowed: tuple[str, ...]) -> str:
+    # Gated goes first, as it has every field of plain.
+    names = sorted(allowed, key=lambda name: name != "gated")
+    return max(names, key=lambda name: len(data.keys() & SPEC_TYPES[name].field_names().keys()))
+
+
+def _is_another_dim(dim: Any, base: Data) -> bool:
+    number = number_in(dim.strip()) if isinstance(dim, str) else dim
+    return isinstance(number, Real) and bool(number != base["dim"])
+
+
+def _widths_to_ask(base: Data, changes: Any, prefix: str = "") -> list[str]:
+    """The fields that would replace those hidden widths of a preset that `changes` leaves."""
+    changes = changes if isinstance(changes, dict) else {}
+    if base["type"] == "moe":
+        return [
+            asked
+            for name in ("expert", "shared")
+            if name in base and (name == "expert" or changes.get(name, {}) is not None)
+            for asked in _widths_to_ask(base[name], changes.get(name), f"{name}.")
+        ]
+    if any(changes.get(key) is not None for key in ("inner_dim", "mult", "preset")):
+        return []
+    return [f"{prefix}inner_dim (or mult)"]

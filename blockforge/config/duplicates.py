@@ -1,0 +1,32 @@
+"""Keys that are written twice, where that decides what a spec is."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from blockforge.config.finding import in_host
+from blockforge.config.tree import Duplicate, MapNode, Node, entries
+from blockforge.errors import KeyPath
+
+Repeat = tuple[KeyPath, MapNode, Duplicate]
+
+
+def duplicates_within(spec: Any, path: KeyPath, seen: set[int]) -> Iterator[Repeat]:
+    if isinstance(spec, MapNode) and id(spec) not in seen:
+        seen.add(id(spec))
+        yield from ((path, spec, duplicate) for duplicate in spec.duplicates)
+        for key, value in spec.items():
+            if isinstance(value, MapNode):
+                yield from duplicates_within(value, (*path, key), seen)
+
+
+def duplicates_around(
+    node: Any, path: KeyPath, ways: set[KeyPath], hidden: bool
+) -> Iterator[Repeat]:
+    """Those in a host that lie on one of the `ways` to a spec or, with `hidden`, replace a spec."""
+    for duplicate in getattr(node, "duplicates", ()):
+        replaced = {duplicate.key: duplicate.value}
+        if (*path, duplicate.key) in ways or (hidden and any(in_host(replaced, ()))):
+            yield path, node, duplicate
+    for key, value in entries(node):
+        if isinstance(value, Node):
+            yield from duplicates_around(value, (*path, key), ways, hidden)

@@ -1,0 +1,79 @@
+"""A config file: its text, its documents, and the line and column of any place in it."""
+
+import json
+import re
+from array import array
+from bisect import bisect_right
+from functools import cached_property
+from itertools import chain
+
+from blockforge.config.diagnostics import ConfigError, Diagnostic
+from blockforge.config.syntax import read_json, read_yaml
+from blockforge.config.tree import ListNode, Span, Unreadable, span_at
+from blockforge.errors import Problem
+
+MAX_FILE_BYTES = 32 * 2**20
+SUFFIXES = (".yaml", ".yml", ".json")
+
+_LINE_BREAK = re.compile(r"\r\n?|\n")
+_EXCERPT_WIDTH = 100  # of each part, as a whole JSON file may be one line
+
+
+class Source:
+    """Raises ConfigError if the file can't be read."""
+
+    def __init__(self, file: str) -> None:
+        self.file, self.text = file, ""
+        try:
+            self._read()
+            read = read_json if file.lower().endswith(".json") else read_yaml
+            self.documents: ListNode = read(self.text)
+        except Unreadable as error:
+            problem = Problem((), error.rule, str(error))
+            span = (error.offset, error.offset + 1)
+            raise ConfigError(self.diagnostic(problem, span)) from None
+
+    def _read(self) -> None:
+        try:
+            with open(self.file, "rb") as stream:
+                # Asking for the whole limit at once would allocate it for every small file.
+                data = stream.read(2**16)
+                data += stream.read(MAX_FILE_BYTES) if len(data) == 2**16 else b""
+        except OSError as error:
+            raise Unreadable("unreadable", error.strerror or str(error)) from None
+        if len(data) > MAX_FILE_BYTES:
+            raise Unreadable("limit", f"the file is past the limit of {MAX_FILE_BYTES >> 20} MiB")
+        try:
+            self.text = data.decode(json.detect_encoding(data))
+        except UnicodeDecodeError as error:
+            self.text = error.object[: error.start].decode(error.encoding, "replace")
+            byte = f"0x{error.object[error.start]:02x}"
+            message = f"byte {byte} is not valid {error.encoding.upper()}; save the file as UTF-8"
+            raise Unreadable("unreadable", message, len(self.text)) from None
+
+    def position(self, offset: int) -> tuple[int, int]:
+        """The line and the column, both from 1."""
+        line = bisect_right(self._line_starts, offset)
+        return line, offset - self._line_starts[line - 1] + 1
+
+    def diagnostic(self, problem: Problem, span: Span | None = None) -> Diagnostic:
+        """The problem at this span, or else about the file as a whole."""
+        start, end = span or (0, 0)
+        line, column = self.position(start)
+        before = self.text[start - min(column - 1, _EXCERPT_WIDTH) : start]
+        before = before if column <= _EXCERPT_WIDTH + 1 else f"...{before}"
+        rest = _LINE_BREAK.split(self.text[start : start + 2 * _EXCERPT_WIDTH], 1)[0]
+        width = min(end - start, _EXCERPT_WIDTH)
+        excerpt = (before, rest[:width], rest[width:]) if span else ("", "", "")
+        severity, rule = problem.severity, problem.rule
+        return Diagnostic(self.file, line, column, severity, rule, problem.text, excerpt)
+
+    def span_of(self, document: int, problem: Problem) -> Span | None:
+        """Where a problem lies, given its path from the top of a document."""
+        if problem.key is None:
+            return span_at(self.documents, (document, *problem.path))
+        return span_at(self.documents, (document, *problem.path, problem.key), of_key=True)
+
+    @cached_property
+    def _line_starts(self) -> "array[int]":
+        return array("I", chain([0], (match.end() for match in _LINE_BREAK.finditer(self.text))))

@@ -1,0 +1,134 @@
+"""From YAML or JSON text to documents.
+
+YAML is read as libyaml's events. PyYAML's own loader would keep the last of two equal keys, read
+0100 as 64 and 1e-5 as text, forget positions, and stop at a host's tags.
+"""
+
+import json
+import re
+from typing import Any
+
+import yaml
+
+from blockforge.config.builder import TreeBuilder
+from blockforge.config.tree import ListNode, MapNode, Unreadable, Unresolved
+from blockforge.errors import shown
+from blockforge.spec.scalars import number_in
+
+_WORDS = {
+    spelling: value
+    for value, words in {None: "~ null", True: "true yes on", False: "false no off"}.items()
+    for word in words.split()
+    for spelling in (word, word.title(), word.upper())
+} | {"": None, ".inf": float("inf"), "-.inf": -float("inf"), ".nan": float("nan")}
+_HEXADECIMAL = re.compile(r"0x[0-9a-fA-F]{1,30}")
+_CORE_TAGS = "tag:yaml.org,2002:"
+_FALSE_SPACES = "\xa0\u2002\u2003\u2007\u2009\u200b\u202f\u3000\ufeff"
+_JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.?)*+"?|[\[\]{}]|[^\s,:"\[\]{}]+', re.DOTALL)
+
+
+def read_yaml(text: str) -> ListNode:
+    if control := yaml.reader.Reader.NON_PRINTABLE.search(text):
+        message = f"YAML allows no character {shown(control[0])}; is this a text file?"
+        raise Unreadable("syntax", message, control.start())
+    tree = TreeBuilder(merges=True)
+    plain: dict[str, Any] = dict(_WORDS)
+    try:
+        for event in iter(yaml.CSafeLoader(text).get_event, None):
+            _take(tree, event, plain)
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(error, text) from None
+    except UnicodeDecodeError:  # libyaml passes on whatever bytes a tag's %-escapes spell
+        raise Unreadable("syntax", "a tag holds %-escapes that are not UTF-8") from None
+    return tree.documents
+
+
+def _take(tree: TreeBuilder, event: Any, plain: dict[str, Any]) -> None:
+    kind, start = type(event), event.start_mark.index
+    if kind is yaml.ScalarEvent:
+        value = text = event.value
+        if event.tag is not None:
+            value = _tagged(event.tag, text)
+        elif not event.style:
+            if text not in plain:
+                if text[0] in _FALSE_SPACES and tree.wants_key:
+                    # The key would leave its spec, and the spec would go on without it.
+                    message = f"this key is indented with {shown(text[0])}; use plain spaces"
+                    raise Unreadable("syntax", message, start)
+                plain[text] = _plain(text)
+            value = plain[text]
+        tree.add(value, text, start, event.end_mark.index)
+    elif kind is yaml.MappingStartEvent or kind is yaml.SequenceStartEvent:
+        value = MapNode() if kind is yaml.MappingStartEvent else ListNode()
+        tree.open(value, start)
+    else:
+        if kind is yaml.MappingEndEvent or kind is yaml.SequenceEndEvent:
+            tree.close()
+        elif kind is yaml.AliasEvent:
+            tree.alias(event.anchor, start, event.end_mark.index)
+        else:
+            tree.anchors.clear()  # each document has its own
+        return
+    if event.anchor is not None:
+        tree.anchors[event.anchor] = value
+
+
+def _plain(text: str) -> Any:
+    """An unquoted value. One that readers disagree on stays text, for its field to refuse."""
+    if text in _WORDS:
+        return _WORDS[text]
+    if (number := number_in(text)) is not None:
+        return number
+    return int(text, 16) if _HEXADECIMAL.fullmatch(text) else text
+
+
+def _tagged(tag: str, text: str) -> Any:
+    name = tag.removeprefix(_CORE_TAGS)
+    if name in ("str", "!"):
+        return text
+    if name in ("int", "float", "bool", "null"):
+        return _plain(text)
+    written = shown(tag.replace(_CORE_TAGS, "!!"))
+    return Unresolved(f"only the host's own loader can read the tag {written}; write the value out")
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> Unreadable:
+    offset = error.problem_mark.index if error.problem_mark else 0
+    message = str(error.problem)
+    if error.context and error.context_mark:
+        message += f" {error.context} that starts on line {error.context_mark.line + 1}"
+    line = text[text.rfind("\n", 0, offset) + 1 : offset + 1]
+    if line.endswith("\t"):
+        message += "; indent with spaces, not tabs"
+    elif line.endswith("${"):
+        message += "; within {...} or [...], put ${...} in quotes"
+    return Unreadable("syntax", message, offset)
+
+
+def read_json(text: str) -> ListNode:
+    """The json module decides what is valid, but only once the tokens are within the limits."""
+    tree = TreeBuilder(merges=False)
+    for match in _JSON_TOKEN.finditer(text):
+        token, (start, end) = match[0], match.span()
+        if token in ("{", "["):
+            tree.open(MapNode() if token == "{" else ListNode(), start)
+        elif token in ("}", "]"):
+            tree.close()
+        elif token[0] != '"':
+            tree.add(_plain(token), token, start, end)
+        else:
+            try:
+                string = json.loads(token) if "\\" in token else token[1:-1]
+            except json.JSONDecodeError:
+                break
+            tree.add(string, string, start, end)
+    try:
+        json.loads(text, parse_int=len, object_pairs_hook=len)
+    except json.JSONDecodeError as error:
+        message = f"not JSON: {error.msg.removesuffix(' at')}"
+        if text.startswith(("/", "#"), error.pos):
+            message += "; JSON has no comments"
+        elif text[: error.pos].rstrip().endswith(",") and text.startswith(("}", "]"), error.pos):
+            message += "; remove the comma before this"
+        raise Unreadable("syntax", message, error.pos) from None
+    return tree.documents

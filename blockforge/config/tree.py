@@ -1,0 +1,76 @@
+"""A file's data as dicts and lists that remember where each entry was written."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from blockforge.errors import KeyPath
+
+Span = tuple[int, int]  # offsets in characters
+Place = tuple[int, int, int, int]  # the span of an entry's key, then that of its value
+
+
+class Unreadable(Exception):
+    """Why a file can't be read any further, and where."""
+
+    def __init__(self, rule: str, message: str, offset: int = 0) -> None:
+        super().__init__(message)
+        self.rule, self.offset = rule, offset
+
+
+@dataclass(frozen=True)
+class Unresolved:
+    """A value that only the host's own loader can supply, such as `!include x.yaml`."""
+
+    reason: str
+
+    def __repr__(self) -> str:
+        return "an unresolved value"
+
+
+class Duplicate(NamedTuple):
+    """An entry that a later one with the same key has replaced."""
+
+    key: str
+    value: Any
+    place: Place
+
+
+class MapNode(dict[str, Any]):
+    """Keys are kept as the text that was written."""
+
+    __slots__ = ("duplicates", "places")
+
+    def __init__(self) -> None:
+        self.places: dict[str, Place] = {}
+        self.duplicates: Sequence[Duplicate] = ()  # a list only where there are some
+
+
+class ListNode(list[Any]):
+    __slots__ = ("places",)
+
+    def __init__(self) -> None:
+        self.places: list[Place] = []
+
+
+Node = MapNode | ListNode
+
+
+def entries(node: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(node, dict):
+        return iter(node.items())
+    return enumerate(node if isinstance(node, list) else ())
+
+
+def span_at(node: Any, path: KeyPath, of_key: bool = False) -> Span | None:
+    """Where the value at this path was written, or else the nearest entry on the way to it."""
+    place: Place | None = None
+    value = node
+    for step in path:
+        in_map = isinstance(value, MapNode) and step in value
+        if not (in_map or (isinstance(value, ListNode) and step in range(len(value)))):
+            break
+        place, value = value.places[step], value[step]
+    if place is None:
+        return None
+    return place[:2] if of_key or isinstance(value, Node) else place[2:]
