@@ -26,7 +26,7 @@ class Experts(FFN):
 
 
 class MoE(Block):
-    """`router` picks among the stacked `experts`; `shared`, if there is one, runs on every token."""
+    """`router` picks among the stacked `experts`; `shared`, if present, runs on every token."""
 
     _declared: MoESpec
 

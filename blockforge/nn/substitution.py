@@ -9,7 +9,7 @@ Function = Callable[..., list[mx.array]]
 
 
 def have_values(arrays: object) -> bool:
-    """Evaluate a tree of arrays. False under `mx.compile` and `mx.vmap`, which trace placeholders."""
+    """Evaluate a tree of arrays. False for the placeholders of `mx.compile` and `mx.vmap`."""
     try:
         mx.eval(arrays)
     except ValueError:

@@ -1,0 +1,1 @@
+"""blockforge beside other libraries. Run `python -m benchmarks --help` in the checkout."""

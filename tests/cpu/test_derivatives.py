@@ -1,0 +1,102 @@
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+from cpu.support import in_plain_mlx
+from mlx.utils import tree_flatten
+from nn.support import GATED, KINDS, MOE, assert_close
+
+import blockforge as bf
+from blockforge.nn.copies import with_parameters
+from blockforge.nn.ffn import FFN
+
+
+def assert_same_as_plain_mlx(function, tolerance=1e-5):
+    ours, expected = function(), in_plain_mlx(function)
+    assert all(array.any() for _, array in tree_flatten([expected])), "a zero would prove nothing"
+    assert_close(ours, expected, tolerance)
+
+
+def loss_of(block):
+    return lambda weights, x: mx.sin(with_parameters(block, weights)(x)).sum()
+
+
+SPECS = KINDS | {
+    "odd": GATED | {"inner_dim": 301, "dim_out": 7, "bias": True, "activation": "gelu"},
+    "clamped": GATED | {"clamp": 0.5, "up_offset": 1, "activation": "quick_gelu"},
+    "quantized": GATED | {"bias": True, "quantization": {"group_size": 32}},
+    "quantized moe": MOE | {"quantization": {"group_size": 32}},
+}
+
+
+@pytest.mark.parametrize("kind", SPECS)
+@pytest.mark.parametrize("tokens", [1, 300])
+def test_gradients(kind, tokens):
+    block, x = bf.build(SPECS[kind], dim=32), mx.random.normal((tokens, 32))
+    weights = block.trainable_parameters()
+    assert_same_as_plain_mlx(lambda: mx.grad(loss_of(block), (0, 1))(weights, x))
+
+
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16])
+def test_16_bit_gradients_are_rounded_once(dtype):
+    block = bf.build(GATED, dim=32, dtype=dtype)
+    x, cotangent = mx.random.normal((2, 300, 32)).astype(dtype)
+
+    def gradients(x):
+        return nn.value_and_grad(block, lambda: (block(x) * cotangent).sum())()[1]
+
+    ours = gradients(x)
+    assert ours["up_proj"]["weight"].dtype == dtype
+    block.set_dtype(mx.float32)
+    assert_close(ours, in_plain_mlx(gradients, x.astype(mx.float32)), mx.finfo(dtype).eps)
+
+
+def test_gradients_of_frozen_weights_and_scales_are_there_if_asked_for():
+    overrides = {"up_proj": False}
+    block = bf.build(
+        GATED, dim=32, quantization={"group_size": 32, "overrides": overrides}
+    ).freeze()
+    asked = {"up_proj": dict(block.up_proj), "down_proj": {"scales": block.down_proj.scales}}
+    x = mx.random.normal((9, 32))
+    assert_same_as_plain_mlx(lambda: mx.grad(loss_of(block))(asked, x))
+
+
+def test_a_fused_gate_and_up():
+    layers = {"both": nn.Linear(32, 2 * 37), "down": nn.Linear(37, 32)}
+    block = FFN(bf.build(GATED, dim=32, inner_dim=37).spec, layers)
+    for x in (mx.random.normal((1, 32)), mx.random.normal((20, 32))):
+        step = nn.value_and_grad(block, lambda x: mx.sin(block.forward(x)).sum())
+        assert_same_as_plain_mlx(lambda x=x, step=step: step(x))
+
+
+def transforms(block, x):
+    loss, weights = loss_of(block), block.parameters()
+
+    def of_x(x):
+        return loss(weights, x)
+
+    def of_weight(weight):
+        return loss({"down_proj": {"weight": weight}}, x)
+
+    def squared_slope(weights, x):
+        return mx.grad(loss, 1)(weights, x).square().sum()
+
+    weight, stack = block.down_proj.weight, mx.stack([x, 2 * x])
+    return {
+        "jvp": lambda: mx.jvp(block, [x], [mx.cos(x)]),
+        "jvp of a weight": lambda: mx.jvp(of_weight, [weight], [mx.cos(weight)]),
+        "grad of grad": lambda: mx.grad(squared_slope, (0, 1))(weights, x),
+        "jvp of grad": lambda: mx.jvp(mx.grad(of_x), [x], [x]),
+        "grad of jvp": lambda: mx.grad(lambda x: mx.jvp(of_x, [x], [x])[1][0])(x),
+        "vmap of grad": lambda: mx.vmap(mx.grad(of_x))(stack),
+        "vmap of cotangents": lambda: mx.vmap(lambda c: mx.vjp(block, [x], [c])[1][0])(stack),
+        "vmap of weights": lambda: mx.vmap(of_weight)(mx.stack([weight, 2 * weight])),
+        "compile of grad": lambda: mx.compile(lambda x: mx.grad(of_x)(x))(x),
+        "checkpoint": lambda: mx.grad(mx.checkpoint(of_x))(x),
+        "twice": lambda: mx.grad(lambda w: loss(w, with_parameters(block, w)(x)))(weights),
+    }
+
+
+@pytest.mark.parametrize("name", transforms(bf.build(GATED, dim=1), mx.ones(1)))
+def test_transforms(name):
+    block = bf.build(GATED, dim=32, bias=True)
+    assert_same_as_plain_mlx(transforms(block, mx.random.normal((9, 32)))[name])

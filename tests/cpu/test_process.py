@@ -1,0 +1,70 @@
+"""The kernels as guests in someone else's process, on someone else's machine."""
+
+import os
+import platform
+import subprocess
+import sys
+
+import pytest
+
+CHECK = """
+import os, threading
+import mlx.core as mx, numpy as np, blockforge as bf
+from cpu.support import in_float64
+from nn.support import assert_close
+mx.set_default_device(mx.cpu)
+
+def check(tokens, dtype="float32", **fields):
+    block = bf.build({"type": "gated", "activation": "gelu", "dim": 192}, dtype=dtype, **fields)
+    x = mx.random.normal((tokens, 192))
+    assert_close(block(x), in_float64(block, x))
+"""
+
+
+def run(script, before="", **env):
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | env
+    command = [sys.executable, "-c", before + CHECK + script]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout.strip()
+
+
+@pytest.mark.parametrize(("asked", "most"), [("1", 1), ("2,1", 2), ("nonsense", 10**6)])
+def test_omp_num_threads(asked, most):
+    threads = run("check(1); print(threading.active_count())", OMP_NUM_THREADS=asked)
+    assert int(threads) == min(most, len(os.sched_getaffinity(0)))
+
+
+def test_the_environment_and_subnormals_are_left_alone():
+    script = """
+before = dict(os.environ)
+check(1)
+print(dict(os.environ) == before, np.float32(1e-38) / np.float32(100) > 0)
+"""
+    assert run(script) == "True True"
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="about older x86 CPUs")
+def test_a_cpu_without_avx_fma_or_f16c():
+    script = """
+check(1, "bfloat16"), check(20, quantization={}), check(1, "float16")
+from blockforge.kernels.compiler import HAS_FLOAT16
+print(HAS_FLOAT16)
+"""
+    assert run(script, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="") == "False"
+
+
+def test_nowhere_to_write_the_cache():
+    # Permissions don't bind root, so refuse in the way that a read-only folder would.
+    refuse = """
+import tempfile
+def refuse(*args, **kwargs): raise PermissionError
+tempfile.TemporaryFile = refuse
+"""
+    script = "check(1); import blockforge.kernels.arrays as a; print(a._copy_kernel().cache_hits)"
+    assert run(script, before=refuse) == "0"
+
+
+def test_without_numba_blocks_run_in_plain_mlx():
+    script = "check(1); print('blockforge.kernels' in sys.modules)"
+    assert run(script, before="import sys; sys.modules['numba'] = None") == "False"
