@@ -1,0 +1,1 @@
+"""Blocks in other settings: inside mlx-lm models, and split over several processes."""

@@ -1,0 +1,157 @@
+"""Swapping the FFNs of a loaded model for ours, wherever they are proved to be the same."""
+
+import inspect
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import permutations
+from typing import Any
+
+from blockforge.backend import mx, nn, parameters_of
+from blockforge.errors import BlockforgeError
+from blockforge.integrations.host_layers import HostLayer, chain, linear_children, without_adapter
+from blockforge.integrations.hosted import HostedBlock, HostedExperts
+from blockforge.integrations.probing import probe
+from blockforge.integrations.trial import Differs
+from blockforge.nn.block import Block
+from blockforge.nn.ffn import FFN
+from blockforge.spec import GatedSpec, PlainSpec
+
+# Only for the report: a module of such a class is listed even if we can make nothing of it.
+_FFN_CLASS = re.compile(r"(MLP|FFN|FeedForward|SwitchGLU|ChannelMixing)(Block)?$", re.IGNORECASE)
+_SIXTEEN_BITS = (mx.bfloat16, mx.float16)
+
+
+@dataclass(frozen=True)
+class PatchReport:
+    """By path in the model: what each swapped FFN computes, and why each other one was left."""
+
+    swapped: dict[str, str] = field(default_factory=dict)
+    left: dict[str, str] = field(default_factory=dict)
+
+    def __str__(self) -> str:
+        total = len(self.swapped) + len(self.left)
+        lines = [f"swapped {len(self.swapped)} of {total} FFNs"]
+        for verb, entries in {"swapped": self.swapped, "left": self.left}.items():
+            alike = defaultdict(list)
+            for path, text in entries.items():
+                alike[re.sub(r"\b\d+\b", "*", path), text].append(path)
+            for (pattern, text), paths in alike.items():
+                where = paths[0] if len(paths) == 1 else f"{pattern} ({len(paths)})"
+                lines.append(f"  {verb} {where}: {text}")
+        return "\n".join(lines)
+
+
+def patch(model: nn.Module) -> PatchReport:
+    """Swap the FFNs of an mlx-lm model for ours, in place, and report on each.
+
+    The new blocks hold the model's own layers under the same names. A module is swapped only if
+    trials show that it computes just what ours does.
+    """
+    if not isinstance(model, nn.Module):
+        hint = "; mlx_lm.load() returns (model, tokenizer)" if isinstance(model, tuple) else ""
+        raise BlockforgeError(f"patch() takes an MLX model, not {type(model).__name__}{hint}")
+    if _is_ffn(model):
+        raise BlockforgeError("patch() takes the model that holds this FFN, to swap it in place")
+    report = PatchReport()
+    # One module may serve in several places, and its replacement must too.
+    replacements: dict[int, tuple[nn.Module, str]] = {}
+    for path, parent, key, host in list(_ffns(model, "")):
+        try:
+            if id(host) not in replacements:
+                replacements[id(host)] = _replacement(host)
+            parent[key], report.swapped[path] = replacements[id(host)]
+        except Differs as reason:
+            report.left[path] = str(reason)
+    return report
+
+
+def _ffns(parent: Any, prefix: str) -> Iterator[tuple[str, Any, Any, nn.Module]]:
+    """Each FFN under a module, dict or list: its path, what holds it, its key there, and itself."""
+    for key, child in parent.items() if isinstance(parent, dict) else enumerate(parent):
+        if isinstance(child, nn.Module) and _is_ffn(child):
+            yield f"{prefix}{key}", parent, key, child
+        elif isinstance(child, dict | list):
+            yield from _ffns(child, f"{prefix}{key}.")
+
+
+def _is_ffn(module: nn.Module) -> bool:
+    if isinstance(module, FFN | Block):
+        return True
+    layers = linear_children(module)
+    # Attention with a fused projection can have an FFN's widths, but takes a mask and a cache.
+    resembles = _FFN_CLASS.search(type(module).__name__) or (
+        any(first.inputs == last.outputs for first, last in _chains(layers))
+        and not _extra_arguments(module, layers)
+    )
+    # What holds an FFN is a mixture of experts or a whole layer.
+    return bool(resembles) and next(_ffns(module, ""), None) is None
+
+
+def _extra_arguments(module: nn.Module, layers: Mapping[str, HostLayer]) -> list[str]:
+    """Those after the input and, for stacked experts, the indices."""
+    usual = 2 if any(layer.stacked for layer in layers.values()) else 1
+    return list(inspect.signature(module).parameters)[usual:] if callable(module) else []
+
+
+def _chains(layers: Mapping[str, HostLayer]) -> list[tuple[HostLayer, HostLayer]]:
+    """The first and last layer of each order in which the widths are an FFN's."""
+    orders = permutations(layers.values()) if len(layers) in (2, 3) else ()
+    return [(inputs[0], output) for *inputs, output in orders if chain(inputs, output)]
+
+
+def _replacement(host: nn.Module) -> tuple[nn.Module, str]:
+    """Our module for `host`, and what it computes. Raises `Differs` if there is none."""
+    layers = linear_children(host)
+    _check_structure(host, layers)
+    names, hidden = probe(host, layers, _dtype_of(host, layers))
+    first, last = layers[names[0]], layers[names[-1]]
+    fields = {
+        "dim": first.inputs,
+        "inner_dim": last.inputs,
+        "dim_out": None if last.outputs == first.inputs else last.outputs,
+        "activation": hidden.activation,
+        "bias": last.bias,
+    }
+    spec: PlainSpec | GatedSpec
+    if hidden.gated:
+        limits = {"clamp": hidden.clamp, "up_offset": hidden.up_offset}
+        spec = GatedSpec.model_validate({"type": "gated", **fields, **limits})
+    else:
+        spec = PlainSpec.model_validate({"type": "plain", **fields})
+    kind = f"{spec.type} {spec.activation}" + (" experts" if last.stacked else "")
+    extras = "".join(
+        f", {name} {value:g}" for name in ("clamp", "up_offset") if (value := getattr(hidden, name))
+    )
+    return (HostedExperts if last.stacked else HostedBlock)(spec, host, names), kind + extras
+
+
+def _check_structure(host: nn.Module, layers: Mapping[str, HostLayer]) -> None:
+    """Rule out what no trial could show: other ways to use the module, and weights at rest."""
+    if isinstance(host, FFN | Block):
+        raise Differs("it is already a blockforge block")
+    if not _chains(layers):
+        kinds = sorted({type(child).__name__ for child in host.values() if isinstance(child, dict)})
+        raise Differs(f"its layers ({', '.join(kinds)}) are not a plain or gated FFN's")
+    if not callable(host):
+        raise Differs("it only holds layers, which the model calls itself")
+    if extra := _extra_arguments(host, layers):
+        raise Differs(f"it takes more arguments: {', '.join(extra)}")
+    # Such a weight may have no effect yet, like a scale of 1 that training will change.
+    if others := [key for key in parameters_of(host) if key.partition(".")[0] not in layers]:
+        raise Differs(f"it has weights outside its linear layers: {others[0]}")
+    if methods := [
+        name for name in dir(type(host)) if name[0] != "_" and name not in dir(nn.Module)
+    ]:
+        raise Differs(f"the model may rely on its {methods[0]!r}")
+    # Our blocks apply a child of this name, whether or not the host did.
+    if "dropout" in host and getattr(host["dropout"], "_p_1", None) != 1:
+        raise Differs("it has dropout")
+    if len({layer.bias for layer in layers.values()}) > 1:
+        raise Differs("only some of its layers have a bias")
+
+
+def _dtype_of(host: nn.Module, layers: Mapping[str, HostLayer]) -> mx.Dtype:
+    arrays = [a for name in layers for a in parameters_of(without_adapter(host[name])).values()]
+    return next((array.dtype for array in arrays if array.dtype in _SIXTEEN_BITS), mx.float32)
