@@ -10,7 +10,6 @@ import yaml
 from blockforge.errors import BlockforgeError, closest, shown
 
 Family = Mapping[str, Any]
-_NOT_INHERITED = ("recognise", "kind")
 
 
 @cache
@@ -25,8 +24,8 @@ def all_families() -> dict[str, Family]:
     def complete(name: str) -> Family:
         entry = entries[name]
         parent = complete(entry["like"]) if "like" in entry else {}
-        inherited = {key: value for key, value in parent.items() if key not in _NOT_INHERITED}
-        return merged(inherited, entry) | {"name": name}
+        own = {"name": name, "recognise": entry.get("recognise", [])}
+        return merged(parent, entry) | own
 
     return {name: complete(name) for name in entries}
 
@@ -62,7 +61,7 @@ def _name_in(config: Mapping[str, Any]) -> object:
     if name := config.get("model_type") or config.get("_class_name"):
         return name
     for name, family in all_families().items():
-        if any(all(key in config for key in keys) for keys in family.get("recognise", ())):
+        if any(all(key in config for key in keys) for keys in family["recognise"]):
             return name
     raise BlockforgeError(
         "the config has no `model_type` or `_class_name`, and is not Meta's params.json; "

@@ -16,7 +16,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
     ast.FloorDiv: operator.floordiv,
     ast.Mod: operator.mod,
     ast.Pow: operator.pow,
-    ast.Not: operator.not_,
+    ast.Not: lambda value: not _truth(value),
     ast.USub: operator.neg,
     ast.Eq: operator.eq,
     ast.NotEq: operator.ne,
@@ -31,10 +31,10 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "int": int,
-    "min": min,
+    "len": len,
     "round_up": lambda width, multiple: -(-width // multiple) * multiple,
     "at_layer": lambda value, layer: value[layer] if isinstance(value, list) else value,
-    "last_word": lambda text: text.split("-")[-1],
+    "remove_prefix": str.removeprefix,
 }
 
 
@@ -51,21 +51,24 @@ class Fields:
         if name == "layer":
             return self._layer
         default = self._defaults[name]
-        for key in (self._aliases.get(name), name):
+        for key in (*listed(self._aliases.get(name, [])), name):
             if key in self._config:
-                return _checked(key, self._config[key], default)
+                return self._config[key]
         return self.resolve(default)
 
-    def resolve(self, value: Any) -> Any:
+    def resolve(self, value: Any, convert: Callable[[Any], Any] = lambda result: result) -> Any:
         """A value of the table: itself, or the result of its formula."""
         if not _is_formula(value):
             return value
         try:
-            return self._evaluate(_parsed(value))
+            return convert(self._evaluate(_parsed(value)))
         except BlockforgeError:
             raise
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError):
+        except (ArithmeticError, LookupError, TypeError, ValueError):
             raise BlockforgeError(f"cannot work out `{value[1:]}`{self.inputs(value)}") from None
+
+    def holds(self, condition: Any) -> bool:
+        return bool(self.resolve(condition, _truth))
 
     def required(self, value: Any) -> Any:
         """`resolve` at any depth. A null result is refused: a spec would read it as its default."""
@@ -96,11 +99,11 @@ class Fields:
             case ast.Call(ast.Name(name), arguments):
                 return _FUNCTIONS[name](*map(value, arguments))
             case ast.IfExp(test, then, otherwise):
-                return value(then if value(test) else otherwise)
+                return value(then if _truth(value(test)) else otherwise)
             case ast.BoolOp(op, [*first, last]):
                 stop_on = isinstance(op, ast.Or)
                 for operand in first:
-                    if bool(result := value(operand)) == stop_on:
+                    if _truth(result := value(operand)) == stop_on:
                         return result
                 return value(last)
             case ast.UnaryOp(op, operand):
@@ -121,8 +124,11 @@ def _parsed(formula: str) -> ast.expr:
     return ast.parse(formula[1:], mode="eval").body
 
 
-def _checked(name: str, value: Any, default: Any) -> Any:
-    # Text such as "false" would count as true in a condition.
-    if isinstance(default, bool) and value not in (True, False, None):
-        raise BlockforgeError(f"the config's {name} must be true or false, not {shown(value)}")
-    return value
+def _truth(value: Any) -> bool:
+    if isinstance(value, str):  # "false" would count as true
+        raise TypeError(value)
+    return bool(value)
+
+
+def listed(value: str | list[str]) -> list[str]:
+    return [value] if isinstance(value, str) else value

@@ -58,7 +58,7 @@ class Layout(NamedTuple):
 
     @property
     def siblings(self) -> list[str]:
-        return list(self.dense.get("siblings", ()))
+        return list((self.dense or self.moe).get("siblings", ()))
 
     def holds(self, spec: BlockSpec) -> bool:
         """Whether it has a place for every tensor of the spec's FFN."""
@@ -143,12 +143,13 @@ def all_layouts() -> dict[str, Layout]:
     data = yaml.load(Path(__file__).with_name("layouts.yaml").read_bytes(), yaml.CSafeLoader)
 
     def placed(part: Mapping[str, Any]) -> dict[str, Any]:
-        return {**data["dense"][part["like"]], **part}
+        return {"at": "", **data["dense"][part["like"]], **part}
 
     mixtures = {}
     for name, entry in data["moe"].items():
         for form, changes in entry["forms"].items():
             moe = entry | changes | {"experts": placed(data["experts"][changes["experts"]])}
+            moe["experts"]["at"] = joined(moe.get("experts_under", ""), moe["experts"]["at"])
             if "shared" in moe:
                 moe["shared"] = placed(moe["shared"])
             mixtures[f"{name}-{form}" if form else name] = moe | {"form_of": name}

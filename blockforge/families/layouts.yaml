@@ -6,6 +6,7 @@
 #   transposed          weights are stored (in, out)
 #   suffixes            what follows a projection's name, where that is not `.weight`, `.bias`
 #   distinctive         no model uses these names with another order or transposition
+#   byte_blocks         packed weights are stored as bytes, 16 to a group
 #   siblings            what lies under the same prefix but is no part of the FFN
 
 dense:
@@ -20,7 +21,7 @@ dense:
   bert:
     in: intermediate.dense
     down: output.dense
-    siblings: [attention, crossattention, output.LayerNorm]
+    siblings: [attention, crossattention, output.LayerNorm, ln]
   gpt2: {in: c_fc, down: c_proj, transposed: true}
   gpt-bigcode: {in: c_fc, down: c_proj}
   fc:
@@ -33,6 +34,7 @@ dense:
   distilbert: {in: lin1, down: lin2}
   modernbert: {fused: Wi, down: Wo}
   granite: {fused: input_linear, down: output_linear}
+  exaone: {gate: c_fc_0, up: c_fc_1, down: c_proj}
 
 # How the experts of a mixture are stored: a dense layout at a path, with {expert} for its number
 # where each has tensors of its own. Otherwise they are stacked along a first axis.
@@ -40,10 +42,12 @@ experts:
   own: {at: experts, like: blockforge}
   separate: {at: "experts.{expert}", like: llama}
   separate-meta: {at: "experts.{expert}", like: meta}
-  stacked: {at: experts, like: phi3, suffixes: {weight: "", bias: _bias}}
+  stacked: {at: experts, like: phi3, in: up_proj, suffixes: {weight: "", bias: _bias}}
   switch: {at: switch_mlp, like: llama}
+  switch-fc: {at: switch_mlp, like: fc}
+  granite: {like: granite}
   split: {at: experts, like: llama}
-  llama4: {at: experts, like: phi3, suffixes: {weight: ""}, transposed: true}
+  stacked-transposed: {at: experts, like: phi3, suffixes: {weight: ""}, transposed: true}
   gpt-oss:
     at: experts
     like: phi3
@@ -92,7 +96,62 @@ moe:
   llama4:
     router: router
     shared: {at: shared_expert, like: llama}
-    forms: {"": {experts: llama4}, separate: {experts: separate}, mlx: {experts: split}}
+    forms: {"": {experts: stacked-transposed}, separate: {experts: separate}, mlx: {experts: split}}
   gpt-oss:
     router: router
     forms: {"": {experts: gpt-oss}, mxfp4: {experts: gpt-oss-mxfp4}, mlx: {experts: split}}
+  qwen-vl-moe:
+    router: gate
+    forms: {"": {experts: stacked-transposed}, separate: {experts: separate}, mlx: {experts: switch}}
+  exaone-moe:
+    router: gate
+    selection_bias: e_score_correction_bias
+    shared: {at: shared_experts, like: llama}
+    forms: *usual
+  kimi-linear:
+    router: gate
+    selection_bias: gate.e_score_correction_bias
+    shared: {at: shared_experts, like: llama}
+    forms: {<<: *usual, "": {experts: separate-meta}}
+  nemotron-moe:
+    router: gate
+    selection_bias: gate.e_score_correction_bias
+    shared: {at: shared_experts, like: llama}
+    forms: {<<: *usual, mlx: {experts: switch-fc}}
+  afmoe:
+    router: router.gate
+    selection_bias: expert_bias
+    shared: {at: shared_experts, like: llama}
+    forms: {<<: *usual, mlx: {experts: split}}
+  laguna:
+    router: gate
+    selection_bias: gate.e_score_correction_bias
+    shared: {at: shared_expert, like: llama}
+    forms:
+      "": {experts: separate, selection_bias: experts.e_score_correction_bias}
+      stacked: {experts: stacked, shared: {at: shared_experts, like: llama}}
+      mlx: {experts: switch, router: gate.proj}
+  lfm2-moe:
+    router: gate
+    selection_bias: expert_bias
+    forms: {<<: *usual, "": {experts: separate-meta}}
+  hunyuan:
+    router: gate.wg
+    shared: {at: shared_mlp, like: llama}
+    forms: *usual
+  jamba:
+    router: router
+    forms: *usual
+  granite-moe:
+    router: router.layer
+    forms: {"": {experts: granite}, stacked: {experts: stacked, router: router}, mlx: {experts: switch}}
+  # The shared FFN lies beside the experts' module, so the prefix is the layer's.
+  granite-shared:
+    router: block_sparse_moe.router.layer
+    experts_under: block_sparse_moe
+    shared: {at: shared_mlp, like: granite}
+    siblings: [self_attn, mamba, input_layernorm, post_attention_layernorm]
+    forms:
+      "": {experts: granite}
+      stacked: {experts: stacked, router: block_sparse_moe.router}
+      mlx: {experts: switch}

@@ -1,15 +1,15 @@
 """Which layout and which norms go with a prefix that a user names."""
 
-import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 from blockforge.errors import BlockforgeError, shown
-from blockforge.families.catalog import all_families, find_family, merged
-from blockforge.families.importing import Layer, in_stack, layers_of
+from blockforge.families.catalog import all_families, find_family
+from blockforge.families.expressions import listed
+from blockforge.families.layers import Layer, layers_of, variants_of
 from blockforge.families.layouts import OWN_LAYOUT, Layout, all_layouts, bare, find_layout, joined
-from blockforge.families.sites import Site, best_sites, is_complete, nothing_at, own_site
+from blockforge.families.sites import Site, best_sites, has_norms, is_complete, nothing_at, own_site
 from blockforge.spec import BlockSpec, ResidualSpec
 
 
@@ -33,7 +33,10 @@ def locate(
     if names is None:
         assert chosen is not None
         return _for_writing(spec, prefix, chosen)
-    known = [site for site in _model_sites(config, prefix) if _is_at(spec, site, prefix)]
+    layers = _named_layers(config, prefix)
+    if isinstance(spec, ResidualSpec) and spec.norm.offset:
+        _require_offset_apart(layers, names)
+    known = [site for layer in layers for site in layer.sites() if _is_at(spec, site, prefix)]
     if chosen:
         known = [site._replace(layout=chosen) for site in known]
     if found := best_sites(spec, known, names):
@@ -60,18 +63,21 @@ def _by_names(spec: BlockSpec, names: Collection[str], prefix: str, chosen: Layo
     )
 
 
-def _model_sites(config: Mapping[str, Any] | None, prefix: str) -> Iterator[Site]:
-    """The sites that the config's family has in any layer whose number is in the prefix."""
+def _named_layers(config: Mapping[str, Any] | None, prefix: str) -> list[Layer]:
+    """The layers of the config's model whose number is in the prefix."""
     layers: list[Layer] = []
     with suppress(BlockforgeError):  # a hand-written spec needs no family
         family, text_config = find_family(config or {})
         for stack in family.get("stacks") or [None]:
-            layers += layers_of(in_stack(family, stack), text_config)
-    numbers = re.findall(r"[0-9]+", prefix)
-    for layer in layers:
-        if str(layer.number) in numbers:
-            for root in layer.roots():
-                yield from layer.sites(root)
+            layers += layers_of(family, text_config, stack)
+    return [layer for layer in layers if str(layer.number) in prefix.split(".")]
+
+
+def _require_offset_apart(layers: list[Layer], names: Collection[str]) -> None:
+    if any(layer.has_offset_stored(names) for layer in layers):
+        raise BlockforgeError(
+            "mlx-lm has added the norm's offset to these weights; remove `offset` from the spec"
+        )
 
 
 def _is_at(spec: BlockSpec, site: Site, prefix: str) -> bool:
@@ -82,18 +88,10 @@ def _is_at(spec: BlockSpec, site: Site, prefix: str) -> bool:
 def _blocks(spec: ResidualSpec) -> Iterator[tuple[str, list[str], list[str]]]:
     """The FFN's module, its layouts and the norms, for each known block with this placement."""
     for family in all_families().values():
-        for stack in (family.get("stacks") or {"": {}}).values():
-            for change in ({}, family.get("sparse", {}), *(family.get("cases") or ())):
-                entry = merged(merged(family, stack), change)
-                block = entry.get("residual")
-                if block and block.get("placement", "pre") == spec.placement:
-                    modules, layouts = entry["module"], entry["layout"]
-                    for module in [modules] if isinstance(modules, str) else modules:
-                        yield (
-                            module,
-                            [layouts] if isinstance(layouts, str) else layouts,
-                            entry["norms"],
-                        )
+        for entry in variants_of(family):
+            if "residual" in entry and entry["residual"].get("placement", "pre") == spec.placement:
+                for module in listed(entry["module"]):
+                    yield module, listed(entry["layout"]), entry["norms"]
 
 
 def _norm_choices(spec: ResidualSpec, site: Site) -> list[tuple[str, ...]]:
@@ -112,14 +110,10 @@ def _with_norms(spec: BlockSpec, site: Site, names: Collection[str]) -> Site:
     if not isinstance(spec, ResidualSpec):
         return site._replace(norms=())
     if len(site.norms) == len(spec.norm_names):
-        return site
-    choices = [
-        norms
-        for norms in _norm_choices(spec, site)
-        if all(f"{norm}.weight" in names for norm in norms)
-    ]
+        return site.with_norms(site.norms, names)
+    choices = [norms for norms in _norm_choices(spec, site) if has_norms(norms, names)]
     if len(choices) == 1:
-        return site._replace(norms=choices[0])
+        return site.with_norms(choices[0], names)
     if not choices and not spec.norm.affine:
         return site._replace(norms=())
     seen = " and ".join(norms[0] for norms in choices)

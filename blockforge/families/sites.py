@@ -7,11 +7,14 @@ from blockforge.errors import BlockforgeError, shown
 from blockforge.families.layouts import OWN_LAYOUT, Layout, Slot, all_layouts, bare, joined
 from blockforge.spec import BlockSpec, ResidualSpec
 
+_GAMMA_NAMES = {"weight": "gamma", "bias": "beta"}
+
 
 class Site(NamedTuple):
     prefix: str  # of the FFN, with no final dot
     layout: Layout
     norms: tuple[str, ...] = ()  # full paths of `norm` and, in a sandwich, `out_norm`
+    has_gamma: bool = False  # a norm's tensors are `gamma` and `beta`, as in early BERT checkpoints
 
     def slots(self, spec: BlockSpec) -> dict[str, Slot]:
         """The place of every key of `spec.tensors()`, under its full name."""
@@ -28,7 +31,8 @@ class Site(NamedTuple):
             part, _, key = key.partition(".")
             if part != "ffn":
                 norm = dict(zip(spec.norm_names, self.norms, strict=False)).get(part)
-                return Slot((f"{norm}.{key}",)) if norm else None
+                tensor = _GAMMA_NAMES[key] if self.has_gamma else key
+                return Slot((f"{norm}.{tensor}",)) if norm else None
         slot = self.layout.slot(bare(spec), key)
         return slot and slot._replace(names=tuple(joined(self.prefix, n) for n in slot.names))
 
@@ -39,6 +43,9 @@ class Site(NamedTuple):
             for path in spec.projections()
             if (slot := self.slot(spec, f"{path}.scales")) and slot.names[0] in names
         }
+
+    def with_norms(self, norms: tuple[str, ...], names: Collection[str]) -> "Site":
+        return self._replace(norms=norms, has_gamma=any(f"{n}.gamma" in names for n in norms))
 
     def owned(self, names: Iterable[str]) -> list[str]:
         """The names that belong to the block, whether or not its spec has a place for them."""
@@ -63,13 +70,17 @@ def best_sites(spec: BlockSpec, sites: Iterable[Site], names: Collection[str]) -
     """The sites with the most of the FFN's tensors present, less those that read them alike."""
     ffn = bare(spec)
     ranked: dict[tuple[Slot, ...], tuple[int, Site]] = {}
-    for site in sites:
+    for site in sorted(sites, key=lambda site: not has_norms(site.norms, names)):
         if site.layout.holds(ffn):
             slots = tuple(site.slots(ffn).values())
             present = sum(name in names for slot in slots for name in slot.names)
             ranked.setdefault(slots, (present, site))
     most = max((present for present, _ in ranked.values()), default=0)
     return [site for present, site in ranked.values() if present == most > 0]
+
+
+def has_norms(norms: Iterable[str], names: Collection[str]) -> bool:
+    return all(f"{norm}.weight" in names or f"{norm}.gamma" in names for norm in norms)
 
 
 def is_complete(spec: BlockSpec, site: Site, names: Collection[str]) -> bool:

@@ -1,0 +1,18 @@
+# Models whose language model is described by a `text_config`. `wraps` is its family, unless that
+# names its own `model_type`. `may_be_flat`: older configs have its fields at the top.
+
+gemma3: {wraps: gemma3_text}
+gemma3n: {wraps: gemma3n_text}
+gemma4: {wraps: gemma4_text}
+kimi_k25: {wraps: deepseek_v3}
+llama4: {wraps: llama4_text}
+llava: {wraps: llama}
+mistral3: {wraps: mistral}
+muse_glimmer: {wraps: muse_glimmer_text}
+paligemma: {wraps: gemma}
+qwen2_vl: {wraps: qwen2_vl_text, may_be_flat: true}
+qwen2_5_vl: {wraps: qwen2_5_vl_text, may_be_flat: true}
+qwen3_vl: {wraps: qwen3_vl_text}
+qwen3_vl_moe: {wraps: qwen3_vl_moe_text}
+qwen3_5: {wraps: qwen3_5_text}
+qwen3_5_moe: {wraps: qwen3_5_moe_text}
