@@ -40,11 +40,10 @@ class Expression:
         return self * -1
 
     def __sub__(self, other: Any) -> "Expression":
-        return self + -other
+        return self.__add__(-other)
 
     def __rsub__(self, other: Any) -> "Expression":
-        result: Expression = -self + other
-        return result
+        return (-self).__add__(other)
 
     __radd__, __rmul__ = __add__, __mul__
 

@@ -47,7 +47,8 @@ def in_parts(
     results: list[mx.array] = []
     for x, *others in zip(*(mx.split(array, cuts) for array in arrays), strict=True):
         # Left to itself, the lazy graph would run all the parts side by side.
-        results.append(one_part(_after(x, results[-1]) if results else x, *others))
+        waiting: Any = _after(x, results[-1]) if results else x
+        results.append(one_part(waiting, *others))
     return mx.concatenate(results)
 
 

@@ -12,13 +12,12 @@ def project(layer: Callable[[mx.array], mx.array], x: mx.array) -> mx.array:
 
 
 def halves(x: mx.array) -> Sequence[mx.array]:
-    return mx.split(x, 2, axis=-1)
+    return list(mx.split(x, 2, axis=-1))
 
 
 def elementwise(function: Hidden, *arrays: mx.array) -> mx.array:
-    if not function.is_named:
-        return function(mx, *arrays)
-    return _fused(function, arrays[0].dtype)(*arrays)
+    run = _fused(function, arrays[0].dtype) if function.is_named else partial(function, mx)
+    return run(*arrays)
 
 
 @cache

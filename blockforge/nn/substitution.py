@@ -1,6 +1,7 @@
 """Putting a function that MLX can't see into in place of one that it can, under every transform."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from blockforge.backend import mx
 
@@ -29,17 +30,14 @@ def substitute(
 
     Left without a rule, MLX would take the result for a constant and give zeros.
     """
-    function = mx.custom_function(fast)
 
-    @function.vjp
-    def _(primals: Arrays, cotangents: Arrays, _outputs: Arrays) -> list[mx.array]:
+    def vjp(primals: Arrays, cotangents: Arrays, _outputs: Arrays) -> list[mx.array]:
         plain_vjp, arguments = vjp_of(plain, len(primals)), [*primals, *cotangents]
         if fast_vjp is None or not have_values(arguments):
             return plain_vjp(*arguments)
         return substitute(fast_vjp, plain_vjp, arguments)  # so second derivatives are right too
 
-    @function.jvp
-    def _(primals: Arrays, tangents: Sequence[mx.array | None]) -> list[mx.array]:
+    def jvp(primals: Arrays, tangents: Sequence[mx.array | None]) -> list[mx.array]:
         moving = {index: tangent for index, tangent in enumerate(tangents) if tangent is not None}
 
         def of_moving(*values: mx.array) -> list[mx.array]:
@@ -48,5 +46,8 @@ def substitute(
 
         return mx.jvp(of_moving, [primals[index] for index in moving], list(moving.values()))[1]
 
+    function: Any = mx.custom_function(fast)
+    function.vjp(vjp)
+    function.jvp(jvp)
     results: list[mx.array] = function(*arrays)
     return results
