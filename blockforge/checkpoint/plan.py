@@ -53,10 +53,23 @@ def checked_plan(
     if spec.type != "residual" and site.norms:
         site = site._replace(norms=())  # the norms around a bare FFN are not its concern
     with naming(checkpoint.label):
-        slots = site.slots(spec)
+        slots = slots_at(site, spec)
     if problems := find_mismatches(spec, site, slots, checkpoint, names or checkpoint.names):
         raise CheckpointError(*problems)
     return Plan(checkpoint, spec, slots)
+
+
+def slots_at(site: Site, spec: Spec) -> dict[str, Slot]:
+    """The place of each of the block's tensors, for reading and for writing."""
+    slots, packings = site.slots(spec), spec.packings()
+    for key, slot in slots.items():
+        packing = packings.get(key.removesuffix(".weight"))
+        if slot.byte_blocks and (packing is None or packing.mode != "mxfp4"):
+            raise BlockforgeError(
+                f"layout {site.layout.name!r} has no place for {key} as {_described(packing)}; "
+                "it holds mxfp4 weights with their scales"
+            )
+    return slots
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from blockforge.checkpoint.folders import Source
 from blockforge.checkpoint.headers import read_header
 from blockforge.checkpoint.loading import attach, checked_prefix, evaluated, require_own_layers
 from blockforge.checkpoint.metadata import VERSION_KEY, Saved
-from blockforge.checkpoint.plan import checked_plan
+from blockforge.checkpoint.plan import checked_plan, slots_at
 from blockforge.checkpoint.store import Checkpoint
 from blockforge.errors import BlockforgeError, shown
 from blockforge.factory import build
@@ -28,7 +28,7 @@ def save(block: Block, path: Source, *, layout: str | None = None, prefix: str |
     spec, prefix = block.spec, checked_prefix(prefix)
     site = locate(spec, None, prefix, layout) if layout else own_site(spec, prefix)
     arrays = parameters_of(block)
-    tensors = arrays_to_store(arrays, site.slots(spec))
+    tensors = arrays_to_store(arrays, slots_at(site, spec))
     if not isinstance(path, str | os.PathLike):
         raise BlockforgeError(f"expected the path of a file to write, not {shown(path)}")
     target = Path(os.path.expanduser(path))

@@ -8,7 +8,7 @@ from blockforge.checkpoint.metadata import VERSION_KEY
 from blockforge.checkpoint.mismatches import CheckpointError
 from blockforge.checkpoint.plan import plan_for
 from blockforge.checkpoint.store import Checkpoint, listed
-from blockforge.errors import Problem
+from blockforge.errors import Problem, SpecError
 from blockforge.families.sites import ffn_prefixes
 from blockforge.spec import Spec
 
@@ -25,6 +25,8 @@ def checkpoint_problems(
     """
     is_one_block = bool(prefix) or VERSION_KEY in checkpoint.metadata
     prefixes = [prefix] if is_one_block else ffn_prefixes(checkpoint.names) or [""]
+    if prefixes == ["ffn"] and not is_one_block:
+        prefixes.append("")  # a residual block under its own keys
     ordered = sorted(checkpoint.names)
     results = [
         {at: _problems_at(spec, checkpoint, at, layout, _near(at, ordered)) for at in prefixes}
@@ -79,5 +81,5 @@ def _problems_at(
 def _with_dim(spec: Spec, dim: int) -> Spec | None:
     try:
         return spec.replace(dim=dim)
-    except ValueError:  # no valid spec has this width
+    except SpecError:  # no valid spec has this width
         return None

@@ -1,0 +1,140 @@
+"""An input and output captured from upstream, and how far another output is from it."""
+
+from collections.abc import Callable
+from math import inf
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from blockforge.backend import dtype_name, mx
+from blockforge.checkpoint.arrays import TensorFile
+from blockforge.checkpoint.headers import FLOATS, read_header
+from blockforge.checkpoint.store import listed
+from blockforge.errors import BlockforgeError
+from blockforge.spec import Spec
+
+Floats = NDArray[np.float32]
+Flags = NDArray[np.bool_]
+
+
+class Precision(NamedTuple):
+    name: str
+    rounding: float  # of one operation, relative
+    tolerance: float  # of a whole block, relative to its largest output
+
+
+# Coarsest first. A right block in 16 bits is off by up to about three roundings.
+PRECISIONS = (
+    Precision("bfloat16", 2**-8, 2e-2),
+    Precision("float16", 2**-11, 2.5e-3),
+    Precision("float32", 2**-24, 1e-5),
+)
+# Fewer values than this may fit a narrow dtype, or one variant best, by chance.
+ENOUGH_VALUES = 32
+
+
+class Fit(NamedTuple):
+    """How far an output is from the capture's, relative to the capture's largest value."""
+
+    error: float  # the largest difference
+    rms: float
+    wrong_tokens: int
+    tied_tokens: int = 0  # left out, as rounding alone may have sent them to other experts
+
+
+class Capture(NamedTuple):
+    x: Floats  # (tokens, dim)
+    y: Floats  # (tokens, dim_out)
+    precision: Precision
+    largest: float
+    was_widened: bool  # stored in a wider dtype than it was computed in
+
+    @classmethod
+    def of(cls, spec: Spec, x: Any, expected: Any) -> Self:
+        x, expected = _array(x, "input"), _array(expected, "output")
+        if x.ndim == 0 or x.shape[-1] != spec.dim:
+            raise BlockforgeError(
+                f"the input has shape {x.shape}; its last axis must be {spec.dim}"
+            )
+        if expected.shape != (shape := (*x.shape[:-1], spec.dim_out)):
+            raise BlockforgeError(
+                f"the output has shape {expected.shape}, but for this input the block gives {shape}"
+            )
+        if x.size == 0:
+            raise BlockforgeError("the capture has no tokens, so it proves nothing")
+        stored = {dtype_name(x.dtype), dtype_name(expected.dtype), "float32"}
+        computed = stored | _narrowest_holder(expected)
+        precision = next(one for one in PRECISIONS if one.name in computed)
+        y = as_rows(expected)
+        largest = float(np.abs(y).max()) or 1.0
+        return cls(as_rows(x), y, precision, largest, precision.name not in stored)
+
+    @property
+    def tolerance(self) -> float:
+        return self.precision.tolerance
+
+    def token_errors(self, output: Floats) -> Floats:
+        with np.errstate(all="ignore"):
+            errors: Floats = np.abs(output - self.y).max(axis=-1) / self.largest
+        return np.where(np.isnan(errors), np.float32(inf), errors)
+
+    def fit(self, output: Floats, is_tied: Callable[[Floats], Flags], most_tied: float) -> Fit:
+        """`is_tied` says which inputs are near a tie in routing; a share of them is excused."""
+        errors = self.token_errors(output)
+        if not np.isfinite(errors).all():
+            return Fit(inf, inf, int((errors > self.tolerance).sum()))
+        wrong = errors > self.tolerance
+        counted = np.ones(len(errors), bool)
+        if 0 < wrong.sum() <= most_tied * len(errors) and is_tied(self.x[wrong]).all():
+            counted = ~wrong
+        squares = np.square(output[counted] - self.y[counted], dtype=np.float64)
+        rms = float(np.sqrt(squares.mean())) / self.largest
+        return Fit(float(errors[counted].max()), rms, int(wrong.sum()), int((~counted).sum()))
+
+    def sample(self, output: Floats, count: int) -> Self:
+        """A few tokens: half spread evenly, half those where `output` is most wrong."""
+        if len(self.x) <= count:
+            return self
+        spread = np.linspace(0, len(self.x) - 1, count - count // 2).astype(int)
+        rows = np.union1d(spread, np.argsort(self.token_errors(output))[-(count // 2) :])
+        return self._replace(x=self.x[rows], y=self.y[rows])
+
+
+def read_capture(path: Path) -> tuple[mx.array, mx.array]:
+    """The tensors `input` and `output` of a safetensors file."""
+    header = read_header(path)
+    for name in ("input", "output"):
+        if name not in header.entries:
+            held = listed(header.entries) or "nothing"
+            raise BlockforgeError(f"{path} must hold `input` and `output`, but holds {held}")
+        if (dtype := header.entries[name].dtype) not in FLOATS:
+            raise BlockforgeError(f"{path}: `{name}` is {dtype}; capture in float32")
+    file = TensorFile(header)
+    return file["input"], file["output"]
+
+
+def as_rows(array: mx.array) -> Floats:
+    return np.asarray(array.astype(mx.float32).reshape(-1, array.shape[-1]))
+
+
+def _array(value: Any, role: str) -> mx.array:
+    """From MLX, NumPy, PyTorch or nested lists."""
+    try:
+        return value if isinstance(value, mx.array) else mx.array(value)
+    except (TypeError, ValueError, RuntimeError):
+        kind = type(value).__name__
+        raise BlockforgeError(f"the {role} must be an array on the CPU, not {kind}") from None
+
+
+def _narrowest_holder(output: mx.array) -> set[str]:
+    """The 16-bit dtype that an output went through, as one that was saved after `.float()`."""
+    values = as_rows(output).ravel()[: 2**16]
+    if len(np.unique(values[values != np.round(values * 16) / 16])) < ENOUGH_VALUES:
+        return set()  # round numbers fit any dtype
+    wide = mx.array(values)
+    dtypes = (mx.bfloat16, mx.float16)
+    return {
+        dtype_name(d) for d in dtypes if mx.array_equal(wide.astype(d).astype(wide.dtype), wide)
+    }

@@ -1,0 +1,167 @@
+"""Looking among a block's variants for those that fit a capture: on a few tokens, then on all."""
+
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+
+from blockforge.checkpoint.capture import ENOUGH_VALUES, Capture, Fit, Floats
+from blockforge.checkpoint.trials import Trials
+from blockforge.checkpoint.variants import Variant, neighbours, short
+from blockforge.spec import MoESpec, ResidualSpec
+
+_PROBE_TOKENS = 8
+_CONFIRMING_TOKENS = 128
+_MOST_CONFIRMED = 6
+# The search for two slips at once stops at this many weights passed through, within these counts.
+_PAIR_WEIGHTS, _FEWEST_PAIRS, _MOST_PAIRS = 2**32, 40, 500
+# The share of tokens that a tie in routing may excuse. A probe is chosen for its wrong ones.
+MOST_TIED, _MOST_TIED_IN_PROBE = 0.25, 0.75
+_FLOAT32_NOISE = 1e-6
+_NEWTON_STEPS = 8
+
+Restate = Callable[..., Iterator[Variant]]
+
+
+class Finding(NamedTuple):
+    variant: Variant
+    fit: Fit
+
+
+def clearly_better(fit: Fit, than: Fit) -> bool:
+    """By more than rounding can explain."""
+    return than.rms > max(3 * fit.rms, _FLOAT32_NOISE)
+
+
+class Search:
+    def __init__(self, trials: Trials, capture: Capture, output: Floats) -> None:
+        self._trials, self._capture = trials, capture
+        self._probe = capture.sample(output, _PROBE_TOKENS)
+        self._sample = capture.sample(output, _CONFIRMING_TOKENS)
+        self._seen = {trials.base}
+        self._base = self._finding(trials.base, self._probe)
+        self._singles = sorted(self._probed(neighbours(trials.base)), key=_by_rms)
+
+    def matches(self) -> list[Finding]:
+        """The variants with the fewest changes that pass on the whole capture, best first."""
+        rescaled = self._probed(self._rescaled(self._trials.base))
+        if found := self._confirmed([*self._singles, *rescaled]):
+            return found
+        count = _PAIR_WEIGHTS // self._trials.base.spec.num_active_parameters
+        for pair in self._probed(
+            islice(self._pairs(), min(max(count, _FEWEST_PAIRS), _MOST_PAIRS))
+        ):
+            if pair.fit.error <= self._capture.tolerance:
+                # Its siblings are the likeliest to fit as well, or better.
+                first = next(one for one in self._singles if _leads_to(one.variant, pair.variant))
+                if found := self._confirmed([pair, *self._probed(neighbours(first.variant))]):
+                    return found
+        return []
+
+    def closest(self) -> Finding | None:
+        """A variant that explains most of the error, though not all."""
+        best = self._singles[0]
+        if best.fit.rms > self._base.fit.rms / 2:
+            return None
+        return self._finding(best.variant, self._capture)
+
+    def better(self) -> list[Finding]:
+        """For a block that passes: the variants that fit clearly better still."""
+        found = [one for one in self._singles if clearly_better(one.fit, self._base.fit)]
+        if not found or self._capture.y.size < ENOUGH_VALUES:
+            return []
+        base = self._finding(self._trials.base, self._capture)
+        return [one for one in self._confirmed(found) if clearly_better(one.fit, base.fit)]
+
+    def lookalikes(self) -> list[Variant]:
+        """For a block that passes: the variants that compute something else, and pass as well."""
+        tolerance, x = self._capture.tolerance, self._sample.x
+        passing = [one.variant for one in self._singles if one.fit.error <= tolerance]
+        if not passing:
+            return []
+        base = self._finding(self._trials.base, self._sample).fit
+        own = self._sample._replace(y=self._trials.run(self._trials.base, x))
+        return [
+            variant
+            for variant in passing
+            for output in [self._trials.run(variant, x)]
+            for fit in [self._fit(variant, self._sample, output)]
+            if fit.error <= tolerance and not clearly_better(base, fit)
+            if own.token_errors(output).max() > _FLOAT32_NOISE
+        ]
+
+    def _pairs(self) -> Iterator[Variant]:
+        """Second changes, after the first ones that helped most."""
+        for first, _ in self._singles:
+            yield from self._rescaled(first)  # a wrong scale can make the right change look worst
+        for first, _ in self._singles:
+            yield from neighbours(first)
+
+    def _probed(self, variants: Iterable[Variant]) -> Iterator[Finding]:
+        for variant in variants:
+            if (key := variant._replace(changes=())) not in self._seen:
+                self._seen.add(key)
+                yield self._finding(variant, self._probe)
+
+    def _confirmed(self, findings: Iterable[Finding]) -> list[Finding]:
+        for capture in (None, self._sample, self._capture):
+            if capture is self._capture:
+                findings = islice(findings, _MOST_CONFIRMED)
+            if capture is not None:
+                findings = [self._finding(one.variant, capture) for one in findings]
+            passing = [one for one in findings if one.fit.error <= self._capture.tolerance]
+            passing.sort(key=_by_rms)
+            findings = [one for one in passing if not clearly_better(passing[0].fit, one.fit)]
+        return list(findings)
+
+    def _finding(self, variant: Variant, capture: Capture) -> Finding:
+        return Finding(variant, self._fit(variant, capture, self._trials.run(variant, capture.x)))
+
+    def _fit(self, variant: Variant, capture: Capture, output: Floats) -> Fit:
+        most_tied = MOST_TIED if capture is self._capture else _MOST_TIED_IN_PROBE
+        is_tied = partial(self._trials.is_tied, variant, capture.precision)
+        return capture.fit(output, is_tied, most_tied)
+
+    def _rescaled(self, variant: Variant) -> Iterator[Variant]:
+        """A scale can be any number, so it is solved for."""
+        is_residual = isinstance(variant.spec, ResidualSpec)
+        if isinstance(variant.spec, ResidualSpec):
+            yield from self._solved(variant.restated, "scale", variant.spec.scale)
+        if isinstance(variant.ffn, MoESpec):
+            name = "ffn.scale" if is_residual else "scale"
+            yield from self._solved(variant.with_ffn, name, variant.ffn.scale)
+
+    def _solved(self, restated: Restate, name: str, start: float) -> Iterator[Variant]:
+        def at(scale: float) -> list[Variant]:
+            return list(restated(f"{name}: {short(scale)}", scale=scale))
+
+        probe, scale = self._probe, (start or 1) * 1.001
+        for _ in range(_NEWTON_STEPS):
+            if len(points := at(scale) + at(scale * 1.02)) < 2:
+                return
+            here, further = (self._trials.run(one, probe.x).astype(float) for one in points)
+            with np.errstate(all="ignore"):
+                slope = (further - here) / (scale * 0.02)
+                steps = (slope * (probe.y - here)).sum(-1) / (slope * slope).sum(-1)
+            if not np.isfinite(steps).any():
+                return
+            # The median, since a token that went to other experts would pull a mean away.
+            step = float(np.median(steps[np.isfinite(steps)]))
+            scale += step
+            if abs(step) < 1e-6 * abs(scale):
+                break
+        rounded = [one for digits in range(1, 8) for one in at(float(f"{scale:.{digits}g}"))]
+        fits = [self._finding(one, probe) for one in rounded[-1:]]
+        if fits and fits[0].fit.error <= probe.tolerance:
+            limit = max(1.2 * fits[0].fit.rms, _FLOAT32_NOISE / 3)
+            yield next(one for one in rounded if self._finding(one, probe).fit.rms <= limit)
+
+
+def _by_rms(finding: Finding) -> float:
+    return finding.fit.rms
+
+
+def _leads_to(first: Variant, pair: Variant) -> bool:
+    return pair.changes[:1] == first.changes

@@ -1,0 +1,154 @@
+"""Running variants of a block on its weights, in float32.
+
+The products are NumPy's and are remembered, so that hundreds of variants share most of their work
+and none waits for a compiler. The formulas are the blocks' own.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import lru_cache, partial, reduce
+from typing import Any
+
+import numpy as np
+
+from blockforge.backend import mx, parameters_of, tree_unflatten
+from blockforge.checkpoint.arrays import fused, unfused
+from blockforge.checkpoint.capture import Flags, Floats, Precision, as_rows
+from blockforge.checkpoint.variants import Order, Variant, dense_parts
+from blockforge.factory import build
+from blockforge.nn import mlx_primitives, routing
+from blockforge.nn.activations import ACTIVATIONS
+from blockforge.nn.block import Block
+from blockforge.nn.formula import Hidden, feed_forward
+from blockforge.spec import DenseSpec, MoESpec, ResidualSpec
+
+_CHUNK_TOKENS = 256
+_KEPT_WEIGHTS = 2**29
+_KEPT_PRODUCT_FLOATS = 2**25
+_TIE_DRAWS = 32
+
+
+class Trials:
+    def __init__(self, block: Block) -> None:
+        spec = block.weights_spec
+        self.base = Variant(spec.replace(quantization=None, dtype="float32"))
+        self._block, self._arrays, self._packings = block, parameters_of(block), spec.packings()
+        sizes = [(one.inputs, one.outputs) for one in spec.projections().values()]
+        kept = max(3, _KEPT_WEIGHTS // max(inputs * outputs for inputs, outputs in sizes))
+        self._weight = lru_cache(kept)(self._widened)
+        # A few tokens at a time: these hold their input as well as their result.
+        kept = max(3, _KEPT_PRODUCT_FLOATS // (8 * max(map(sum, sizes))))
+        self._remembered = lru_cache(kept)(self._product_of_bytes)
+
+    def run(self, variant: Variant, x: Floats) -> Floats:
+        block = self._assemble(variant)
+        call = block["ffn"] if variant.ffn_alone else block
+        chunks = [x[start : start + _CHUNK_TOKENS] for start in range(0, len(x), _CHUNK_TOKENS)]
+        with np.errstate(all="ignore"):  # a wrong variant may overflow
+            y = np.concatenate([as_rows(call(mx.array(chunk))) for chunk in chunks])
+            return y + np.float32(variant.skip) * x if variant.skip else y
+
+    def is_tied(self, variant: Variant, precision: Precision, x: Floats) -> Flags:
+        """Which tokens could go to other experts if their logits were rounded another way."""
+        if not isinstance(moe := variant.ffn, MoESpec):
+            return np.zeros(len(x), bool)
+        block, inputs = self._assemble(variant), mx.array(x)
+        if isinstance(variant.spec, ResidualSpec):
+            if variant.spec.placement in ("pre", "sandwich") and not variant.ffn_alone:
+                inputs = block["norm"](inputs)
+            block = block["ffn"]
+        logits, bias = block["router"](inputs), block["router"].get("selection_bias")
+        slack = 2 * precision.rounding * mx.maximum(mx.abs(logits).max(-1, keepdims=True), 1)
+        signs = np.random.default_rng(0).choice([-1, 1], (_TIE_DRAWS, 1, moe.num_experts))
+        chosen = mx.sort(routing.choose(moe, logits + slack * mx.array(signs), bias)[0], axis=-1)
+        return np.asarray((chosen != chosen[0]).any(axis=(0, -1)))
+
+    def _assemble(self, variant: Variant) -> Block:
+        block = build(variant.spec)
+        parts = dense_parts(variant.spec)
+        for start, dense in parts.items():
+            _module_at(block, start).forward = partial(self._forward, variant, start, dense)
+        arrays = {}
+        for key in variant.spec.tensors():
+            if key.startswith(tuple(parts)):
+                continue
+            layer, _, name = key.rpartition(".")
+            if variant.norms_swapped:
+                layer = {"norm": "out_norm", "out_norm": "norm"}.get(layer, layer)
+            is_weight = name == "weight"
+            stored = self._widened(layer, None) if is_weight else self._arrays[f"{layer}.{name}"]
+            arrays[key] = mx.array(stored).astype(mx.float32)
+        block.update(tree_unflatten(list(arrays.items())) if arrays else {})
+        return block
+
+    def _forward(
+        self,
+        variant: Variant,
+        start: str,
+        dense: DenseSpec,
+        x: mx.array,
+        experts: mx.array | None = None,
+    ) -> mx.array:
+        *inputs, output = (
+            partial(self._project, variant, start + name, experts) for name in dense.projections()
+        )
+
+        def reordered(order: Order, x: mx.array) -> mx.array:
+            whole = fused(inputs[0](x), inputs[1](x), -1, order.fuse_interleaved)
+            halves = unfused(whole, -1, order.split_interleaved)
+            return mx.concatenate(halves[::-1] if order.swap else halves, axis=-1)
+
+        order = dict(variant.orders).get(start)
+        hidden = replace(Hidden.of(dense), activation=self._activation(start, dense))
+        layers = [partial(reordered, order), output] if order else [*inputs, output]
+        result: mx.array = feed_forward(hidden, mlx_primitives, layers, x)
+        return result
+
+    def _activation(self, start: str, dense: DenseSpec) -> Callable[[mx.array], mx.array]:
+        """As a callable, which is not compiled."""
+        own = _module_at(self._block, start).hidden.activation
+        is_own = callable(own) and dense.activation == "identity"
+        return own if is_own else partial(ACTIVATIONS[dense.activation], mx)
+
+    def _project(
+        self, variant: Variant, path: str, experts: mx.array | None, x: mx.array
+    ) -> mx.array:
+        rows, transposed = np.asarray(x), path in variant.transposed
+        if experts is None:
+            y = self._product(path, None, transposed, rows)
+        else:
+            numbers = np.asarray(experts)
+            y = np.empty((len(rows), self._arrays[f"{path}.weight"].shape[-2]), np.float32)
+            for number in np.unique(numbers).tolist():
+                own = numbers == number
+                y[own] = self._product(path, number, transposed, rows[own])
+        if (bias := self._arrays.get(f"{path}.bias")) is None or path in variant.unbiased:
+            return mx.array(y)
+        return mx.array(y) + (bias if experts is None else bias[experts])
+
+    def _product(self, path: str, expert: int | None, transposed: bool, x: Floats) -> Floats:
+        product = self._remembered if len(x) <= 8 else self._product_of_bytes
+        return product(path, expert, transposed, x.tobytes())
+
+    def _product_of_bytes(
+        self, path: str, expert: int | None, transposed: bool, data: bytes
+    ) -> Floats:
+        weight = self._weight(path, expert)
+        x = np.frombuffer(data, np.float32).reshape(-1, weight.shape[-1])
+        return x @ (weight if transposed else weight.T)
+
+    def _widened(self, path: str, expert: int | None) -> Floats:
+        def part(name: str) -> Any:
+            if (array := self._arrays.get(f"{path}.{name}")) is None:
+                return None
+            array = array if expert is None else array[expert]
+            return array.astype(mx.float32) if mx.issubdtype(array.dtype, mx.floating) else array
+
+        if packing := self._packings.get(path):
+            parts = part("weight"), part("scales"), part("biases")
+            return np.asarray(mx.dequantize(*parts, *packing, dtype=mx.float32))
+        return np.asarray(part("weight"))
+
+
+def _module_at(block: Block, start: str) -> Any:
+    return reduce(getattr, start.split(".")[:-1], block)

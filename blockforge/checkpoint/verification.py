@@ -1,0 +1,182 @@
+"""Whether a block computes what upstream computes and, if not, what would make it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from math import inf, isfinite
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from blockforge.backend import mx, parameters_of
+from blockforge.checkpoint.capture import PRECISIONS, Capture, Fit, Floats, as_rows
+from blockforge.checkpoint.loading import require_block, require_own_layers
+from blockforge.checkpoint.search import MOST_TIED, Finding, Search
+from blockforge.checkpoint.trials import Trials
+from blockforge.checkpoint.variants import SWAPPED, Variant
+from blockforge.errors import BlockforgeError
+from blockforge.nn.block import Block
+from blockforge.nn.copies import with_parameters
+from blockforge.spec import MoESpec, Spec
+
+
+class Match(NamedTuple):
+    """A change to the spec or the layout with which the block passes."""
+
+    change: str
+    error: float
+
+
+@dataclass
+class Report:
+    """True if the block passed. Errors are relative to the capture's largest output."""
+
+    passed: bool
+    error: float
+    tolerance: float
+    dtype: str  # of the capture
+    tokens: int
+    matches: list[Match] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+    def __str__(self) -> str:
+        side = "within" if self.error <= self.tolerance else "above"
+        tokens = f"{self.tokens:,} token{'s' * (self.tokens != 1)}"
+        verdict = (
+            f"{'pass' if self.passed else 'FAIL'}: error {_rounded(self.error, 1)} is {side} the "
+            f"tolerance of {_rounded(self.tolerance, 1)} ({self.dtype} capture, {tokens})"
+        )
+        matches = [
+            f"matches with {change} (error {_rounded(error)}, was {_rounded(self.error)})"
+            for change, error in self.matches
+        ]
+        return "\n".join([verdict, *matches, *(f"note: {note}" for note in self.notes)])
+
+
+def verify(block: Block, x: Any, expected: Any) -> Report:
+    """Compare a block with upstream's output for the input x, and name what differs.
+
+    Both may be MLX, NumPy or PyTorch arrays. The block runs in float32 and in eval mode, so that
+    the only rounding is the capture's. It is left as it was.
+    """
+    require_block(block, "verify")
+    # A GPU may round float32 products to TF32.
+    with mx.stream(mx.cpu):
+        capture = Capture.of(block.weights_spec, x, expected)
+        report = Report(False, inf, capture.tolerance, capture.precision.name, len(capture.x))
+        if capture.was_widened:
+            report.notes.append(f"the output was computed in {report.dtype}, and widened later")
+        if np.isfinite(capture.x).all() and np.isfinite(capture.y).all():
+            _judge(with_parameters(block, {}).eval(), capture, report)
+        else:
+            report.notes.append("the capture holds NaN or inf; capture again in float32")
+    return report
+
+
+def _judge(block: Block, capture: Capture, report: Report) -> None:
+    output = as_rows(block(mx.array(capture.x)))
+    try:
+        require_own_layers(block, "try variants of")
+    except BlockforgeError as error:
+        report.error = float(capture.token_errors(output).max())
+        report.passed = report.error <= capture.tolerance
+        report.notes += [] if report.passed else [str(error)]
+        return
+    trials = Trials(block)
+    fit = capture.fit(output, partial(trials.is_tied, trials.base, capture.precision), MOST_TIED)
+    report.error = fit.error
+    if not isfinite(fit.error):
+        report.notes.append("the block's output holds NaN or inf; look for them in its weights")
+        return
+    search = Search(trials, capture, output)
+    is_close = fit.error <= capture.tolerance
+    findings = search.better() if is_close else search.matches()
+    report.matches = [Match(str(variant), fit.error) for variant, fit in findings]
+    report.passed = is_close and not findings
+    if findings:
+        report.notes += _on_matches(findings, capture, is_close)
+    elif is_close:
+        report.notes += _on_pass(search.lookalikes(), capture, fit)
+    else:
+        report.notes += _on_failure(block.weights_spec, search.closest(), capture, output, fit)
+    if _overflows_float16(block, capture):
+        report.passed = False
+        report.notes.append(
+            "in float16 the block overflows on this input; set out_dtype: float32, or use bfloat16"
+        )
+
+
+def _overflows_float16(block: Block, capture: Capture) -> bool:
+    if all(array.dtype != mx.float16 for array in parameters_of(block).values()):
+        return False
+    return not mx.isfinite(block(mx.array(capture.x).astype(mx.float16))).all()
+
+
+def _on_matches(findings: list[Finding], capture: Capture, is_close: bool) -> Iterator[str]:
+    if is_close:
+        yield "the error is small, but it is not rounding: that change removes most of it"
+    if any(order == SWAPPED for variant, _ in findings for _, order in variant.orders):
+        yield "if gate and up come from one fused tensor, its halves are reversed"
+    if len(findings) > 1:
+        yield _cannot_tell(capture, "these changes apart")
+
+
+def _on_pass(lookalikes: list[Variant], capture: Capture, fit: Fit) -> Iterator[str]:
+    if fit.tied_tokens:
+        yield (
+            f"{fit.tied_tokens} of the tokens were left out: their best experts are so near a tie "
+            f"that {capture.precision.name} may choose others"
+        )
+    if not capture.y.any() or not capture.x.any():
+        yield "the capture is all zeros, which proves little; use a random input"
+    if lookalikes:
+        # One other eps stands for all of them.
+        names = {"another norm.eps" if ".eps" in str(one) else str(one): 0 for one in lookalikes}
+        yield _cannot_tell(capture, f"this block from one with {', or '.join(names)}")
+
+
+def _cannot_tell(capture: Capture, what: str) -> str:
+    if capture.precision.name == "float32":
+        return f"this input cannot tell {what}; try a smaller or a larger one"
+    return f"a {capture.precision.name} capture is too coarse to tell {what}; capture in float32"
+
+
+def _on_failure(
+    spec: Spec, closest: Finding | None, capture: Capture, output: Floats, fit: Fit
+) -> Iterator[str]:
+    tokens, difference = len(output), output - capture.y
+    yield "no near variant matches" + (
+        f"; the closest is {closest.variant} (error {_rounded(closest.fit.error)})"
+        if closest
+        else ""
+    )
+    spread = np.abs(difference - difference.mean(axis=0)).max() / capture.largest
+    if (
+        tokens > 1
+        and spread <= min(capture.tolerance, fit.error / 3)
+        and np.ptp(capture.x, 0).any()
+    ):
+        yield "every token is off by the same vector: the last bias is missing or differs"
+    elif isinstance(Variant(spec).ffn, MoESpec) and fit.wrong_tokens < tokens:
+        yield (
+            f"{tokens - fit.wrong_tokens} of {tokens} tokens match, so the others probably go to "
+            "other experts upstream: check selection_bias, its values, and groups"
+        )
+    elif spec.quantization:
+        yield "the block is quantized; against float weights, verify it before quantizing"
+    elif fit.error <= PRECISIONS[0].tolerance:
+        yield (
+            "an error this small may be rounding: of weights that one side holds in 16 bits, or of "
+            "TF32 on a GPU; load both sides in float32 and capture on the CPU"
+        )
+    elif not closest:
+        yield "check the prefix and the layer's number, and that upstream ran in eval mode"
+
+
+def _rounded(number: float, decimals: int = 0) -> str:
+    if not isfinite(number) or number >= 0.1 or number == 0:
+        return f"{number:.2g}"
+    return f"{number:.{decimals}e}".replace("e-0", "e-").replace(".0e", "e")

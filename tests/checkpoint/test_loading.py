@@ -1,0 +1,249 @@
+import threading
+
+import mlx.core as mx
+import numpy as np
+import pytest
+from checkpoint.support import (
+    GATED,
+    MOE,
+    PLAIN,
+    PREFIX,
+    RESIDUAL,
+    bits,
+    refusal,
+    tensors_for,
+    under,
+    write,
+    write_json,
+    write_llama,
+)
+from safetensors.numpy import save_file
+
+import blockforge as bf
+from blockforge.backend import parameters_of
+
+
+def run(block, *x):
+    return block(mx.array(x, mx.float32)).tolist()
+
+
+@pytest.mark.parametrize("source", ["", "model-1.safetensors", "model.safetensors.index.json"])
+@pytest.mark.parametrize("dot", ["", "."])
+def test_a_folder_a_file_or_an_index(tmp_path, source, dot):
+    tensors = write_llama(tmp_path)
+    block = bf.load_weights(bf.build(GATED), tmp_path / source, f"model.layers.1.mlp{dot}")
+    assert bits(block) == bits(under("model.layers.1.mlp", tensors))
+    assert not block.training
+
+
+def test_only_the_layers_shards_are_opened(tmp_path):
+    tensors = write_llama(tmp_path)
+    (tmp_path / "model-1.safetensors").write_text("damaged")
+    (tmp_path / "model-2.safetensors").unlink()
+    assert bits(bf.load_weights(bf.build(GATED), tmp_path, PREFIX)) == bits(under(PREFIX, tensors))
+
+
+def test_only_the_layers_tensors_are_read(tmp_path):
+    large = {"embed.weight": np.zeros(2**22, np.float32)}
+    path = write(tmp_path / "w.safetensors", tensors_for(GATED, PREFIX) | large)
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    bf.load_weights(bf.build(GATED), path, PREFIX)
+    assert mx.get_peak_memory() - before < 2**20
+
+
+def test_shards_without_an_index(tmp_path):
+    tensors = write_llama(tmp_path)
+    (tmp_path / "model.safetensors.index.json").unlink()
+    assert bits(bf.load_weights(bf.build(GATED), tmp_path, PREFIX)) == bits(under(PREFIX, tensors))
+    write(tmp_path / "copy.safetensors", tensors)
+    assert "is in both copy.safetensors and" in refusal(GATED, tmp_path, PREFIX)
+
+
+def test_links_as_in_the_hubs_cache(tmp_path):
+    blobs, snapshot = tmp_path / "blobs", tmp_path / "snapshot"
+    blobs.mkdir(), snapshot.mkdir()
+    tensors = write_llama(blobs)
+    for number, file in enumerate(list(blobs.iterdir())):
+        (snapshot / file.name).symlink_to(file.rename(blobs / f"{number:040x}"))
+    for source in (snapshot, snapshot / "model-0.safetensors"):
+        assert bits(bf.from_pretrained(source, 0)) == bits(under(PREFIX, tensors))
+
+
+def test_a_diffusers_pipeline(tmp_path):
+    (tmp_path / "transformer").mkdir()
+    write_json(tmp_path / "model_index.json", {})
+    write_json(tmp_path / "transformer/config.json", {})
+    write(tmp_path / "single-file.safetensors", {"other": mx.ones(1)})
+    tensors = tensors_for(PLAIN)
+    renamed = {
+        "ff." + key.replace("proj_in", "net.0.proj").replace("proj_out", "net.2"): tensor
+        for key, tensor in tensors.items()
+    }
+    write(tmp_path / "transformer/diffusion_pytorch_model.safetensors", renamed)
+    assert bits(bf.load_weights(bf.build(PLAIN), tmp_path, "ff")) == bits(tensors)
+
+
+def test_weights_are_contiguous_and_free_of_the_file_and_the_thread(tmp_path):
+    weight = np.arange(96, dtype=np.float32).reshape(8, 12)
+    stored = {"c_fc.weight": weight, "c_proj.weight": weight.T.copy()}
+    path = write(tmp_path / "w.safetensors", stored)
+    block = bf.load_weights(bf.build(PLAIN, bias=False), path, layout="gpt2")
+    path.write_bytes(bytes(path.stat().st_size))
+    seen = []
+    thread = threading.Thread(target=lambda: seen.append(np.asarray(block.proj_in.weight)))
+    thread.start(), thread.join()
+    assert seen[0].flags.c_contiguous and np.array_equal(seen[0], weight.T)
+
+
+@pytest.mark.parametrize(
+    "asked, expected", [(None, "bfloat16"), ("float32", "float32"), ("float16", "float16")]
+)
+def test_the_checkpoints_dtype_is_kept_unless_one_was_asked_for(tmp_path, asked, expected):
+    path = write(tmp_path / "w.safetensors", tensors_for(RESIDUAL, dtype=mx.bfloat16))
+    block = bf.load_weights(bf.build(RESIDUAL, dtype=asked), path)
+    assert {array.dtype for array in parameters_of(block).values()} == {getattr(mx, expected)}
+    assert block.spec.dtype == expected
+
+
+def test_a_dtype_from_one_checkpoint_does_not_round_the_next(tmp_path):
+    block, tensors = bf.build(GATED), tensors_for(GATED)
+    bf.load_weights(block, write(tmp_path / "a.safetensors", tensors_for(GATED, dtype=mx.float16)))
+    assert bits(bf.load_weights(block, write(tmp_path / "b.safetensors", tensors))) == bits(tensors)
+
+
+def test_what_is_pinned_to_float32_is_never_rounded(tmp_path):
+    spec = MOE | {"selection_bias": True, "expert": GATED | {"out_dtype": "float32"}}
+    tensors = tensors_for(spec)
+    block = bf.load_weights(bf.build(spec, dtype="float16"), write(tmp_path / "w", tensors))
+    unchanged = {key for key, value in bits(block).items() if value == bits(tensors)[key]}
+    assert unchanged == {"router.selection_bias", "experts.down_proj.weight"}
+
+
+def test_values_too_large_for_float16_are_refused(tmp_path):
+    tensors = tensors_for(GATED) | {"up_proj.weight": mx.full((12, 8), 1e5)}
+    message = refusal(GATED | {"dtype": "float16"}, write(tmp_path / "w", tensors))
+    assert "up_proj.weight has values too large for float16" in message
+
+
+def test_float64_which_mlx_cannot_open(tmp_path):
+    tensors = tensors_for(GATED)
+    save_file({key: np.array(t, np.float64) for key, t in tensors.items()}, tmp_path / "w")
+    assert bits(bf.load_weights(bf.build(GATED), tmp_path / "w")) == bits(tensors)
+
+
+def test_a_callable_activation(tmp_path):
+    tensors = tensors_for(GATED)
+    block = bf.GatedFFN(8, inner_dim=12, gate_activation=mx.tanh)
+    assert bits(bf.load_weights(block, write(tmp_path / "w", tensors))) == bits(tensors)
+
+
+def test_a_residual_block_takes_the_layers_norm(tmp_path):
+    tensors = write_llama(tmp_path)
+    for prefix in (PREFIX, "model.layers.0"):
+        block = bf.load_weights(bf.build(RESIDUAL), tmp_path, prefix)
+        assert mx.array_equal(
+            block.norm.weight, tensors["model.layers.0.post_attention_layernorm.weight"]
+        )
+        assert bits(block.ffn) == bits(under(PREFIX, tensors))
+
+
+@pytest.mark.parametrize(
+    "layout, name, expected",
+    [("phi3", "gate_up_proj", [2.193, 7.046]), ("diffusers", "net.0.proj", [2.858, 7.856])],
+)
+def test_fused_halves_are_read_in_the_layouts_order(tmp_path, layout, name, expected):
+    down = "down_proj" if layout == "phi3" else "net.2"
+    tensors = {f"{name}.weight": [[1.0], [2.0], [3.0], [4.0]], f"{down}.weight": mx.eye(2)}
+    block = bf.build(GATED, dim=1, inner_dim=2, dim_out=2)
+    bf.load_weights(block, write(tmp_path / "w", tensors), layout=layout)
+    assert run(block, 1) == pytest.approx(expected, abs=1e-3)
+
+
+def test_interleaved_halves(tmp_path):
+    tensors = {
+        "router.weight": [[1.0]],
+        "experts.gate_up_proj": [[[1.0, 2.0, 3.0, 4.0]]],
+        "experts.down_proj": mx.eye(2)[None],
+    }
+    expert = GATED | {"dim": 1, "inner_dim": 2, "dim_out": 2}
+    block = bf.build(MOE | {"num_experts": 1, "top_k": 1, "expert": expert})
+    bf.load_weights(block, write(tmp_path / "w", tensors), layout="gpt-oss")
+    assert run(block, 1) == pytest.approx([1.462, 11.431], abs=1e-3)
+
+
+@pytest.mark.parametrize("form", ["separate", "stacked", "switch_mlp"])
+def test_experts_in_each_form(tmp_path, form):
+    ours = tensors_for(MOE)
+    experts = under("experts", ours)
+    if form == "separate":
+        stored = {f"experts.{n}.{key}": t[n] for key, t in experts.items() for n in range(4)}
+    elif form == "stacked":
+        both = mx.concatenate([experts["gate_proj.weight"], experts["up_proj.weight"]], 1)
+        stored = {"experts.gate_up_proj": both, "experts.down_proj": experts["down_proj.weight"]}
+    else:
+        stored = {f"switch_mlp.{key}": tensor for key, tensor in experts.items()}
+    path = write(tmp_path / "w", stored | {"gate.weight": ours["router.weight"]})
+    layout = "qwen-moe-stacked" if form == "stacked" else None
+    assert bits(bf.load_weights(bf.build(MOE), path, layout=layout)) == bits(ours)
+
+
+NAMES = {"gate_proj": "g", "up_proj": "u", "down_proj": "d"}
+
+
+@pytest.fixture
+def renamed(tmp_path):
+    tensors = tensors_for(GATED)
+    stored = {f"net.ff.{NAMES[key[:-7]]}.weight": tensor for key, tensor in tensors.items()}
+    stored |= {"net.ln.gamma": mx.arange(8.0), "net.attention.weight": mx.ones(1)}
+    return tensors, stored, write(tmp_path / "w", stored)
+
+
+@pytest.mark.parametrize(
+    "prefix, key_map",
+    [
+        ("net.ff", NAMES),
+        ("net.ff", {stored: key for key, stored in NAMES.items()}),
+        ("net.ff", {f"{key}.weight": f"{stored}.weight" for key, stored in NAMES.items()}),
+        ("net", {key: f"ff.{stored}" for key, stored in NAMES.items()}),
+        (None, {key: f"net.ff.{stored}" for key, stored in NAMES.items()}),
+    ],
+)
+def test_key_map(renamed, prefix, key_map):
+    tensors, _, path = renamed
+    assert bits(bf.load_weights(bf.build(GATED), path, prefix, key_map=key_map)) == bits(tensors)
+
+
+def test_key_map_reaches_a_norm_outside_the_prefix(renamed):
+    tensors, _, path = renamed
+    key_map = {f"ffn.{key}": stored for key, stored in NAMES.items()}
+    block = bf.build(RESIDUAL)
+    bf.load_weights(block, path, "net.ff", key_map=key_map | {"norm.weight": "net.ln.gamma"})
+    assert bits(block.ffn) == bits(tensors) and block.norm.weight.tolist() == list(range(8))
+
+
+def test_key_map_for_the_norm_alone(tmp_path):
+    path = write(tmp_path / "w", tensors_for(GATED, "mlp") | {"odd.weight": mx.arange(8.0)})
+    block = bf.load_weights(bf.build(RESIDUAL), path, "mlp", key_map={"norm": "odd"})
+    assert block.norm.weight.tolist() == list(range(8))
+
+
+def test_key_map_for_separate_experts(tmp_path):
+    ours = tensors_for(MOE)
+    stored = {
+        f"e{n}.{NAMES[key[:-7]]}.weight": tensor[n]
+        for key, tensor in under("experts", ours).items()
+        for n in range(4)
+    }
+    path = write(tmp_path / "w", stored | {"router.weight": ours["router.weight"]})
+    key_map = {f"experts.{key}": f"e{{expert}}.{name}" for key, name in NAMES.items()}
+    assert bits(bf.load_weights(bf.build(MOE), path, key_map=key_map)) == bits(ours)
+
+
+def test_key_map_mistakes(renamed):
+    _, stored, path = renamed
+    assert "did you mean 'gate_proj'" in refusal(GATED, path, "net.ff", key_map={"gate_prj": "g"})
+    message = refusal(GATED, path, "net.ff", key_map=NAMES | {"up_proj": "g"})
+    assert "no place for net.ff.u.weight" in message
+    write(path, stored | {"net.ff.d.bias": mx.ones(8)})
+    assert "no place for net.ff.d.bias" in refusal(GATED, path, "net.ff", key_map=NAMES)

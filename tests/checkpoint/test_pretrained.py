@@ -1,0 +1,137 @@
+import json
+
+import mlx.core as mx
+import pytest
+from checkpoint.support import (
+    GATED,
+    PREFIX,
+    bits,
+    refusal,
+    relative_error,
+    under,
+    write,
+    write_json,
+    write_llama,
+)
+from huggingface_hub.errors import OfflineModeIsEnabled
+
+import blockforge as bf
+from blockforge.checkpoint import hub
+
+
+def test_a_layer_in_the_dtype_asked_for(tmp_path):
+    tensors = under("model.layers.2.mlp", write_llama(tmp_path))
+    block = bf.from_pretrained(tmp_path, layer=2, dtype=mx.bfloat16)
+    assert bits(block) == bits({key: t.astype(mx.bfloat16) for key, t in tensors.items()})
+    assert not block.training
+    assert bits(bf.from_pretrained(tmp_path, layer=2, shard=True)) == bits(tensors)
+
+
+def test_a_config_in_the_files_own_metadata(tmp_path):
+    tensors = write_llama(tmp_path, hidden_act="relu")
+    config = json.loads((tmp_path / "config.json").read_text()) | {"hidden_act": "relu2"}
+    path = write(tmp_path / "single.safetensors", tensors, {"config": json.dumps(config)})
+    assert bf.from_pretrained(path).spec.activation == "relu2"
+
+
+@pytest.mark.parametrize(
+    "config, options, cause",
+    [
+        ({}, {"layer": 3}, r"config\.json: no layer 3"),
+        ({}, {"dtype": "int8"}, "dtype"),
+        ({"model_type": "lookalike"}, {}, r"config\.json: .*lookalike"),
+        ({"intermediate_size": 16}, {}, r"model-0\.safetensors: .* has shape"),
+        ({"num_hidden_layers": 4}, {"layer": 3}, "model.layers.2.mlp"),
+    ],
+)
+def test_refusals(tmp_path, config, options, cause):
+    write_llama(tmp_path, **config)
+    with pytest.raises(bf.BlockforgeError, match=cause):
+        bf.from_pretrained(tmp_path, **options)
+
+
+@pytest.mark.parametrize("stored, asked", [(mx.float32, "float16"), (mx.float16, None)])
+@pytest.mark.parametrize("residual", [False, True])
+def test_t5_does_not_overflow_in_float16(tmp_path, stored, asked, residual):
+    weights = {"DenseReluDense.wi": [[300]], "DenseReluDense.wo": [[300]], "layer_norm": [1]}
+    tensors = {
+        f"encoder.block.0.layer.1.{name}.weight": mx.array(value, stored)
+        for name, value in weights.items()
+    }
+    write(tmp_path / "model.safetensors", tensors)
+    write_json(tmp_path / "config.json", {"model_type": "t5", "d_model": 1, "d_ff": 1})
+    y = bf.from_pretrained(tmp_path, 0, dtype=asked, residual=residual)(mx.ones(1, mx.float16))
+    assert y.dtype == mx.float32 and y.item() == 90000 + residual
+
+
+@pytest.fixture
+def fetched(tmp_path, monkeypatch):
+    """Stands tmp_path in for every repository on the Hub, and lists what is downloaded."""
+    names = []
+
+    def files(_):
+        return [path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*.*")]
+
+    monkeypatch.setattr(hub, "list_repo_files", files)
+    monkeypatch.setattr(hub, "hf_hub_download", lambda _, n: names.append(n) or tmp_path / n)
+    return names
+
+
+@pytest.mark.parametrize(
+    "inside, source", [("", "a/b"), ("transformer/", "a/b"), ("text/", "a/b/text")]
+)
+def test_only_the_layers_shard_is_fetched(tmp_path, fetched, inside, source):
+    (tmp_path / inside).mkdir(exist_ok=True)
+    tensors = write_llama(tmp_path / inside)
+    assert bits(bf.from_pretrained(source, 1)) == bits(under("model.layers.1.mlp", tensors))
+    needed = ["config.json", "model.safetensors.index.json", "model-1.safetensors"]
+    assert fetched == [inside + name for name in needed]
+
+
+def test_no_weights_are_fetched_for_a_model_that_is_refused(tmp_path, fetched):
+    write_llama(tmp_path, model_type="lookalike")
+    with pytest.raises(bf.BlockforgeError, match=r"a/b/config\.json"):
+        bf.from_pretrained("a/b")
+    assert fetched == ["config.json"]
+
+
+def test_several_checkpoints_in_a_repository_are_not_all_fetched(tmp_path, fetched):
+    tensors = write_llama(tmp_path)
+    (tmp_path / "model.safetensors.index.json").unlink()
+    assert "name one, as in a/b/model-0.safetensors" in refusal(GATED, "a/b", PREFIX)
+    assert not fetched
+    block = bf.load_weights(bf.build(GATED), "a/b/model-0.safetensors", PREFIX)
+    assert bits(block) == bits(under(PREFIX, tensors))
+
+
+def test_offline_the_cache_is_used(tmp_path, monkeypatch):
+    def offline(_):
+        raise OfflineModeIsEnabled("offline mode is enabled")
+
+    monkeypatch.setattr(hub, "list_repo_files", offline)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+    assert "as a Hub id it failed: offline mode" in refusal(GATED, "a/b", PREFIX)
+    repository, commit = tmp_path / "models--a--b", "0" * 40
+    (repository / "snapshots" / commit).mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    tensors = write_llama(repository / "snapshots" / commit)
+    assert bits(bf.from_pretrained("a/b", 0)) == bits(under(PREFIX, tensors))
+
+
+@pytest.mark.hub
+def test_real_weights_by_hub_id_verify_against_transformers():
+    import torch
+    from transformers import AutoModel
+
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    theirs = AutoModel.from_pretrained(name, dtype=torch.bfloat16).layers[3].mlp
+    block = bf.build(GATED, dim=576, inner_dim=1536)
+    bf.load_weights(block, name, "model.layers.3.mlp")
+    x = torch.randn(8, 576, generator=torch.Generator().manual_seed(0))
+    with torch.no_grad():
+        assert bf.verify(block, x.bfloat16(), theirs(x.bfloat16()))
+        y = theirs.float()(x)
+    assert bf.verify(block, x, y)
+    assert relative_error(block(mx.array(x)), y) < 1e-5
