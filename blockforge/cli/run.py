@@ -29,7 +29,6 @@ blockforge run model.yaml --weights ckpt/ --prefix layers.0.mlp --input x.npy --
 _DEFAULT_TOKENS = 16
 _WARM_UP_TOKENS = 64
 _LIBRARY_BYTES = 256 * 2**20  # what MLX, the kernels and their compiler take beside the arrays
-_COPIES_WHILE_DRAWING = 2  # of the largest tensor, in float32
 _COPIES_OF_TOKENS = 3  # of the input and the output, in float32
 
 
@@ -56,7 +55,8 @@ def run(args: Namespace) -> int:
     dim = spec.require_dim()
     given = read_input(args.input, dim) if args.input else None
     shape = (1, args.tokens or _DEFAULT_TOKENS, dim) if given is None else given.shape
-    _require_memory(spec, prod(shape[:-1]), is_loaded=args.weights is not None)
+    is_drawn = args.weights is None
+    _require_memory(spec if is_drawn else _as_loaded(spec, args), prod(shape[:-1]), is_drawn)
     try:
         return _run(spec, given, shape, args)
     except RuntimeError as error:
@@ -70,13 +70,11 @@ def _run(spec: Spec, given: Array | None, shape: tuple[int, ...], args: Namespac
 
     block = _ready_block(spec, args)
     if given is None:
-        x = mx.array(np.random.default_rng(args.seed).standard_normal(shape, np.float32))
-    else:
-        x = mx.array(
-            np.array(given, np.float16 if given.dtype.char == "e" else np.float32, order="C")
-        )
+        given = np.random.default_rng(args.seed).standard_normal(shape, np.float32)
+    values: Any = np.array(given, np.float16 if given.dtype.char == "e" else np.float32, order="C")
+    x = mx.array(values)
     # A file's precision is kept unless --dtype says otherwise, as the weights widen to meet it.
-    if dtype := args.dtype or (given is None and spec.dtype):
+    if dtype := args.dtype or (args.input is None and spec.dtype):
         x = x.astype(getattr(mx, dtype))
     with progress("running"):
         mx.eval(
@@ -121,14 +119,23 @@ def _ready_block(spec: Spec, args: Namespace) -> Any:
     return block
 
 
-def _require_memory(spec: Spec, tokens: int, is_loaded: bool) -> None:
+def _as_loaded(spec: Spec, args: Namespace) -> Spec:
+    """The spec with the dtype and the quantization that its checkpoint will give it."""
+    from blockforge.checkpoint.plan import plan_for
+    from blockforge.checkpoint.store import Checkpoint
+
+    plan = plan_for(spec, Checkpoint(args.weights), args.prefix.rstrip("."), args.layout)
+    stored = {plan.checkpoint.entry(slot.names[0]).dtype for slot in plan.slots.values()}
+    dtype = spec.dtype or min(stored & {"bfloat16", "float16"}, default="float32")
+    return (plan.spec if plan.spec.quantization else spec).replace(dtype=dtype)
+
+
+def _require_memory(spec: Spec, tokens: int, is_drawn: bool) -> None:
     """Refuse now what the kernel would kill later."""
     weights = spec.num_bytes
-    if is_loaded:
-        # The checkpoint decides the dtype, and hardly any is narrower than this.
-        weights = spec.replace(dtype=spec.dtype or "bfloat16").num_bytes
+    # One tensor at a time is held twice: as it is drawn in float32, or as it is read.
     largest = max(4 * prod(p.stack) * p.inputs * p.outputs for p in spec.projections().values())
-    working = largest // 2 if is_loaded else _COPIES_WHILE_DRAWING * largest
+    working = largest if is_drawn else min(largest, weights) // 2
     uses = max(projection.uses for projection in spec.projections().values())
     rows = 4 * _COPIES_OF_TOKENS * tokens * uses * (spec.require_dim() + (spec.dim_out or 0))
     needed, (free, where) = weights + max(working, rows) + _LIBRARY_BYTES, free_memory()

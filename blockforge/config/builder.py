@@ -8,6 +8,7 @@ from blockforge.errors import shown
 MAX_DEPTH = 100
 MAX_VALUES = 2_000_000
 MERGE_KEY = "<<"
+TOO_DEEP = f"nesting is past the limit of {MAX_DEPTH} levels"
 
 _Key = tuple[str, int, int]
 
@@ -74,7 +75,7 @@ class TreeBuilder:
 
     def _check_depth(self, added: int, start: int) -> None:
         if len(self._outer) + added > MAX_DEPTH:
-            raise Unreadable("limit", f"nesting is past the limit of {MAX_DEPTH} levels", start)
+            raise Unreadable("limit", TOO_DEEP, start)
 
     def _extent(self, node: Any) -> tuple[int, int]:
         """The number of keys and values in a finished node, and its depth."""

@@ -106,7 +106,7 @@ class Draft:
                 problem = problem._replace(message=f"no preset {shown(name)}; {gated}")
             self._note(problem)
             near = closest(name, all_presets())
-            return (overridden(find_preset(near).spec, changes), True) if near else (changes, False)
+            return self._expand(near, changes, path) if near else (changes, False)
         data = overridden(base, changes)
         if _is_another_dim(changes.get("dim"), base) and (asked := _widths_to_ask(base, changes)):
             message = (

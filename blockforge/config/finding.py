@@ -31,11 +31,14 @@ def is_spec_file(document: Any) -> bool:
     if "preset" in document:
         return True
     if (word := document.get("type")) is None:
-        return any(
-            _is_near(key, "type", 0.75) and _is_type(value) for key, value in entries(document)
-        )
-    is_gated_name = gated_advice(word) is not None and not any(in_host(document, ()))
-    return is_gated_name or any(_is_near(word, name, 0.8) for name in SPEC_TYPES)
+        keys = (key for key, value in document.items() if _is_type(value))
+        is_likely = any(key == "kind" or _is_near(key, "type", 0.75) for key in keys)
+    elif any(_is_near(word, name, 0.8) for name in SPEC_TYPES):
+        return True
+    else:
+        is_likely = gated_advice(word) is not None
+    # `typ: residual` or `type: swiglu` is a mistake in a spec, unless this reads well as a host.
+    return is_likely and ("norm" in document or not any(in_host(document, ())))
 
 
 def in_host(node: Any, path: KeyPath) -> Found:

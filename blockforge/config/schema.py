@@ -212,7 +212,7 @@ def _described(schema: Schema, description: str) -> Schema:
 
 
 def _has(name: str, schema: Schema) -> Schema:
-    return {"required": [name], "properties": {name: schema}}
+    return {"type": "object", "required": [name], "properties": {name: schema}}
 
 
 def _ref(name: str) -> Schema:

@@ -10,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from blockforge.config.builder import TreeBuilder
+from blockforge.config.builder import TOO_DEEP, TreeBuilder
 from blockforge.config.tree import ListNode, MapNode, Unreadable, Unresolved
 from blockforge.errors import shown
 from blockforge.spec.scalars import number_in
@@ -95,6 +95,8 @@ def _tagged(tag: str, text: str) -> Any:
 def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> Unreadable:
     offset = error.problem_mark.index if error.problem_mark else 0
     message = str(error.problem)
+    if "nesting depth" in message:  # libyaml looks ahead, and so may meet its own limit first
+        return Unreadable("limit", TOO_DEEP, offset)
     if error.context and error.context_mark:
         message += f" {error.context} that starts on line {error.context_mark.line + 1}"
     line = text[text.rfind("\n", 0, offset) + 1 : offset + 1]

@@ -212,6 +212,8 @@ class BlockSpec(Model):
         inner = self.inner_specs()
         dim = next((spec.dim for spec in (self, *inner.values()) if spec.dim), None)
         self.__dict__["dim"] = dim  # the model is frozen to users, not to its own validator
+        if dim is not None:
+            self.model_fields_set.add("dim")  # a dump states it here alone
         for name, spec in inner.items():
             if spec.dim != dim:
                 resolved = spec.__copy__()

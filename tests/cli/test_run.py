@@ -1,0 +1,126 @@
+import os
+import resource
+import sys
+
+import numpy as np
+import pytest
+from cli.support import cli, cli_process
+from config.support import write
+from safetensors.numpy import save_file
+
+from blockforge.cli.memory import free_memory
+from blockforge.reference import swiglu_ffn
+
+SPEC = "{type: gated, activation: silu, inner_dim: 12, dropout: 0.5}"
+RUN = ["run", "model.yaml", "--dim", 8]
+
+
+@pytest.fixture(autouse=True)
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, SPEC)
+
+
+@pytest.mark.parametrize("saved_as", ["<f4", ">f8"])
+def test_weights_and_files_give_the_references_output(saved_as):
+    random = np.random.default_rng(0)
+    shapes = {"w1": (12, 8), "w3": (12, 8), "w2": (8, 12)}
+    weights = {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    save_file({f"a.{name}.weight": w for name, w in weights.items()}, "w.safetensors")
+    x = random.standard_normal((2, 3, 8), np.float32)
+    np.save("x.npy", np.asfortranarray(x.astype(saved_as)))
+    files = ["--weights", "w.safetensors", "--prefix", "a", "--input", "x.npy", "--output", "y"]
+    status, out, err = cli(*RUN, *files)
+    assert (status, err) == (0, "") and all(text in out for text in ("(2, 3, 8)", " ms", "MiB"))
+    expected = swiglu_ffn(x, *(w.T for w in weights.values()))
+    np.testing.assert_allclose(np.load("y"), expected, rtol=0, atol=1e-5 * np.abs(expected).max())
+
+
+def test_the_seed_settles_the_output():
+    for name, seed in {"a": 1, "b": 1, "c": 2}.items():
+        assert cli(*RUN, "--tokens", 3, "--seed", seed, "--output", name).status == 0
+    a, b, c = map(np.load, "abc")
+    assert a.shape == (1, 3, 8) and np.array_equal(a, b) and not np.allclose(a, c)
+
+
+def test_bfloat16_is_saved_as_float32():
+    assert "(1, 16, 8) bfloat16, y.npy" in cli(*RUN, "--dtype", "bfloat16", "--output", "y.npy").out
+    assert np.load("y.npy").dtype == np.float32
+
+
+@pytest.mark.parametrize("shape", [(8,), (0, 8)])
+def test_one_token_and_none(shape):
+    np.save("x.npy", np.ones(shape, np.float32))
+    assert cli(*RUN, "--input", "x.npy", "--output", "x.npy").status == 0
+    assert np.load("x.npy").shape == shape
+
+
+def test_an_output_that_is_not_finite_gets_a_warning():
+    np.save("x.npy", np.full((1, 8), np.nan))
+    assert "warning: the output has NaN" in cli(*RUN, "--input", "x.npy").err
+
+
+@pytest.mark.parametrize(
+    ("x", "size", "message"),
+    [
+        (np.ones((2, 7)), None, "has shape (2, 7); its last axis must be dim, 8"),
+        (np.ones((2, 8), complex), None, "holds complex128"),
+        (np.array([{}] * 8), None, "not a whole .npy file"),
+        (np.ones((2, 8)), 200, "not a whole .npy file"),
+        (np.ones((2, 8)), 0, "not a whole .npy file"),
+    ],
+)
+def test_bad_input_leaves_the_output_file_alone(tmp_path, x, size, message):
+    np.save("x.npy", x)
+    if size is not None:
+        os.truncate("x.npy", size)
+    old = write(tmp_path, "old", "y.npy")
+    status, _, err = cli(*RUN, "--input", "x.npy", "--output", old)
+    assert status == 1 and message in err and old.read_text() == "old"
+
+
+def test_a_spec_without_dim_asks_for_it():
+    status, _, err = cli("run", "model.yaml")
+    assert status == 1 and "--dim" in err
+
+
+def test_too_much_for_any_machine(tmp_path):
+    assert "does not fit in memory" in cli(*RUN, "--tokens", 10**15).err
+    write(tmp_path, "{type: plain, activation: relu, dim: 1e7, inner_dim: 1e7}")
+    status, _, err = cli("run", "model.yaml")
+    assert status == 1 and "does not fit in memory: its weights take 727.6 TiB" in err
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="macOS does not enforce this limit")
+def test_too_much_for_a_ulimit():
+    status, _, err = cli_process(
+        *("run", "llama-2-70b"),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30)),
+        env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
+    )
+    assert status == 1 and "ulimit -v" in err
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "proc/self/cgroup": "0::/pod/job",
+            "sys/fs/cgroup/pod/job/memory.max": "max",
+            "sys/fs/cgroup/pod/memory.max": "1000\n",
+            "sys/fs/cgroup/pod/memory.current": "700\n",
+            "sys/fs/cgroup/pod/memory.stat": "anon 400\ninactive_file 200\nactive_file 100\n",
+        },
+        {
+            "proc/self/cgroup": "5:cpu:/\n4:memory:/not/mounted/here\n0::/",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": "1000",
+            "sys/fs/cgroup/memory/memory.usage_in_bytes": "700",
+            "sys/fs/cgroup/memory/memory.stat": "inactive_file 1\ntotal_inactive_file 300",
+        },
+    ],
+    ids=["v2", "v1"],
+)
+def test_a_containers_limit_counts_and_its_cache_does_not(tmp_path, files):
+    for name, text in files.items():
+        write(tmp_path, text, name)
+    assert free_memory(tmp_path) == (600, "under this container's limit (cgroup)")
