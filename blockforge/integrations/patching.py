@@ -9,7 +9,7 @@ from itertools import permutations
 from typing import Any
 
 from blockforge.backend import mx, nn, parameters_of
-from blockforge.errors import BlockforgeError
+from blockforge.errors import BlockforgeError, SpecError
 from blockforge.integrations.host_layers import HostLayer, chain, linear_children, without_adapter
 from blockforge.integrations.hosted import HostedBlock, HostedExperts
 from blockforge.integrations.probing import probe
@@ -62,7 +62,7 @@ def patch(model: nn.Module) -> PatchReport:
             if id(host) not in replacements:
                 replacements[id(host)] = _replacement(host)
             parent[key], report.swapped[path] = replacements[id(host)]
-        except Differs as reason:
+        except (Differs, SpecError) as reason:
             report.left[path] = str(reason)
     return report
 
@@ -117,9 +117,9 @@ def _replacement(host: nn.Module) -> tuple[nn.Module, str]:
     spec: PlainSpec | GatedSpec
     if hidden.gated:
         limits = {"clamp": hidden.clamp, "up_offset": hidden.up_offset}
-        spec = GatedSpec.model_validate({"type": "gated", **fields, **limits})
+        spec = GatedSpec.checked({"type": "gated", **fields, **limits})
     else:
-        spec = PlainSpec.model_validate({"type": "plain", **fields})
+        spec = PlainSpec.checked({"type": "plain", **fields})
     kind = f"{spec.type} {spec.activation}" + (" experts" if last.stacked else "")
     extras = "".join(
         f", {name} {value:g}" for name in ("clamp", "up_offset") if (value := getattr(hidden, name))

@@ -70,12 +70,10 @@ def sharded(whole: nn.Module, sharding: Sharding, segments: int, group: Group) -
         part = distributed.shard_linear(whole, sharding, segments=segments, group=group)
     part._no_grad = set(whole._no_grad)
     part.train(whole.training)
-    # Without these, `nn.quantize` would pass the layer by, and fresh weights be too large.
-    part.reset_parameters = _too_late
     if packing_of(whole) is None:
-        part.to_quantized = _too_late
+        part.to_quantized = too_late  # or `nn.quantize` would pass the layer by without a word
     return part
 
 
-def _too_late(*_: Any, **__: Any) -> NoReturn:
+def too_late(*_: Any, **__: Any) -> NoReturn:
     raise BlockforgeError("the block is sharded; quantize it or draw fresh weights before shard()")

@@ -16,6 +16,7 @@ from blockforge.integrations.sharded_layers import (
     Sharding,
     group_of,
     sharded,
+    too_late,
 )
 from blockforge.nn.block import Block
 from blockforge.nn.ffn import FFN
@@ -47,9 +48,11 @@ def shard(block: AnyBlock, group: Group | None = None) -> AnyBlock:
     if problems := [line for path, ffn in whole.items() for line in _problems(path, ffn, group)]:
         raise BlockforgeError(f"cannot shard over {group.size()} ranks: {'; '.join(problems)}")
 
-    # A list, not a generator: every rank must reach every tensor.
     differed = [_agree(module, group) for module in _replicated(block)]
     differed += [_split(ffn, group) for ffn in whole.values()]
+    for module in block.modules():
+        if isinstance(module, Block | FFN):
+            module.__dict__["reset_parameters"] = too_late  # each rank would draw its own
     if any(differed):
         warnings.warn(
             "the ranks held different weights, and now all use rank 0's; "

@@ -218,13 +218,20 @@ def a_share_must_be_whole_groups():
     refused(bf.build(spec), "down_proj .* 64 does not divide .* 1376; use group_size: 32")
 
 
-def quantizing_afterwards_is_an_error():
+def what_must_come_first_is_an_error_afterwards():
+    path = FOLDER / f"whole-{RANK}.safetensors"
     for spec in (WIDE, MOE | {"expert": WIDE}):
+        bf.save(built(spec), path)
         block = bf.shard(built(spec))
+        before = weights(block)
         with pytest.raises(bf.BlockforgeError, match="before shard"):
             nn.quantize(block, group_size=32)
         with pytest.raises(bf.BlockforgeError, match="before shard"):
             block.reset_parameters()
+        for action in (bf.save, bf.load_weights):
+            with pytest.raises(bf.BlockforgeError, match="sharded"):
+                action(block, path)
+        assert all(array is before[key] for key, array in weights(block).items())
 
 
 def a_patched_block_with_a_fused_layer():
@@ -303,7 +310,7 @@ CASES = {
         sharding_again_changes_nothing,
         refusals_leave_the_block_unchanged,
         a_share_must_be_whole_groups,
-        quantizing_afterwards_is_an_error,
+        what_must_come_first_is_an_error_afterwards,
         a_patched_block_with_a_fused_layer,
         peak_of_from_pretrained,
     )
@@ -312,9 +319,9 @@ CASES = {
 if __name__ == "__main__":
     warnings.simplefilter("error", UserWarning)
     failures = {}
-    for name, case in CASES.items():
+    for name in sys.argv[2:] or CASES:
         try:
-            case()
+            CASES[name]()
         except (Exception, pytest.fail.Exception):
             failures[name] = traceback.format_exc()
     (FOLDER / f"rank-{RANK}-of-{RANKS}.json").write_text(json.dumps(failures))

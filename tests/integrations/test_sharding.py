@@ -42,9 +42,27 @@ def launch(ranks, *arguments):
             raise
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
-def test_real_processes(ranks, tmp_path):
-    output = launch(ranks, Path(__file__).with_name("on_each_rank.py"), tmp_path)
+# Ranks spin while they wait for each other, so four of them run only where the count matters.
+ON_FOUR_RANKS = [
+    "plain",
+    "dropout",
+    "residual moe with a shared FFN",
+    "mixed moe",
+    "peak",
+    "peak, experts",
+    "peak_of_from_pretrained",
+    "bias_is_added_once",
+    "one_differing_number_is_noticed",
+    "refusals_leave_the_block_unchanged",
+    "a_patched_block_with_a_fused_layer",
+]
+
+
+@pytest.mark.parametrize(("ranks", "cases"), [(2, []), (4, ON_FOUR_RANKS)], ids=["2", "4"])
+def test_real_processes(ranks, cases, tmp_path, monkeypatch):
+    # Sharded layers never use the kernels, and each rank would compile them for the reference.
+    monkeypatch.setenv("BLOCKFORGE_KERNELS", "0")
+    output = launch(ranks, Path(__file__).with_name("on_each_rank.py"), tmp_path, *cases)
     # mlx.launch exits 0 whatever the ranks do, so only their own word counts.
     reports = sorted(tmp_path.glob(f"rank-*-of-{ranks}.json"))
     assert len(reports) == ranks, output
