@@ -41,7 +41,12 @@ def shard(block: AnyBlock, group: Group | None = None) -> AnyBlock:
     if group.size() == 1:
         return block
     _require_same_block(block, group)
-    ffns = {path: module for path, module in block.named_modules() if isinstance(module, FFN)}
+    modules = {
+        path: module
+        for path, module in nn.Module.named_modules(block)
+        if isinstance(module, Block | FFN)
+    }
+    ffns = {path: module for path, module in modules.items() if isinstance(module, FFN)}
     whole = {path: ffn for path, ffn in ffns.items() if not _is_sharded(ffn, group)}
     if not whole:
         return block
@@ -50,9 +55,8 @@ def shard(block: AnyBlock, group: Group | None = None) -> AnyBlock:
 
     differed = [_agree(module, group) for module in _replicated(block)]
     differed += [_split(ffn, group) for ffn in whole.values()]
-    for module in block.modules():
-        if isinstance(module, Block | FFN):
-            module.__dict__["reset_parameters"] = too_late  # each rank would draw its own
+    for module in modules.values():
+        module.__dict__["reset_parameters"] = too_late  # each rank would draw its own
     if any(differed):
         warnings.warn(
             "the ranks held different weights, and now all use rank 0's; "

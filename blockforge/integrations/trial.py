@@ -36,7 +36,7 @@ class Trial(NamedTuple):
 
 class _StandIn(nn.Module):
     def __init__(self, respond: Callable[..., mx.array]) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         self.respond = respond
 
     def __call__(self, *args: Any, **kwargs: Any) -> mx.array:
