@@ -54,7 +54,8 @@ def find_family(config: Mapping[str, Any]) -> tuple[Family, Mapping[str, Any]]:
     text = _named(family["wraps"] if name == family["name"] else name)
     if "wraps" in text:
         raise BlockforgeError(f"the `text_config` names no text model, but {shown(name)}")
-    return text, inner
+    from_outer = {key: config[key] for key in ["transformers_version"] if key in config}
+    return merged(text, family.get("changes", {})), {**inner, **from_outer}
 
 
 def _name_in(config: Mapping[str, Any]) -> object:

@@ -34,6 +34,7 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "len": len,
     "round_up": lambda width, multiple: -(-width // multiple) * multiple,
     "at_layer": lambda value, layer: value[layer] if isinstance(value, list) else value,
+    "starts_with": str.startswith,
     "remove_prefix": str.removeprefix,
 }
 

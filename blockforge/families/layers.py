@@ -39,10 +39,11 @@ class Layer(NamedTuple):
         own_roots = self.entry.get("roots") or {}
         for root in dict.fromkeys([*_ROOTS, *own_roots]):
             entry = merged(self.entry, own_roots.get(root, {}))
-            block = joined(root, entry["block"].format(layer=self.number))
+            blocks = [joined(root, one.format(layer=self.number)) for one in listed(entry["block"])]
+            modules = listed(entry["module"])
             layouts = [form for name in listed(entry["layout"]) for form in forms_of(name)]
             norms = [entry.get("norms", []), *filter(None, [entry.get("old_norms")])]
-            for module, layout, names in product(listed(entry["module"]), layouts, norms):
+            for block, module, layout, names in product(blocks, modules, layouts, norms):
                 yield Site(joined(block, module), layout, tuple(joined(block, n) for n in names))
 
     def has_offset_stored(self, names: Collection[str]) -> bool:
@@ -97,7 +98,7 @@ def layers_of(family: Family, config: Mapping[str, Any], stack: str | None) -> l
 
 def variants_of(family: Family) -> Iterator[Family]:
     """The entry of a family under each of its stacks and conditions, whatever the config."""
-    changes = [{}, family.get("sparse"), *family.get("when", {}).values()]
+    changes: list[Family | None] = [{}, family.get("sparse"), *family.get("when", {}).values()]
     for stack in (family.get("stacks") or {"": {}}).values():
         yield from (merged(merged(family, stack), one) for one in changes if one is not None)
 

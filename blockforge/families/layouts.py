@@ -92,10 +92,13 @@ class Layout(NamedTuple):
         return self.moe.get(part, {}) if part in ("experts", "shared") else {}
 
     def landmarks(self) -> Iterator[tuple[str, ...]]:
-        """Sets of names, any of which shows that a prefix holds an FFN in this layout."""
-        for dense in (self.dense, self.moe.get("experts", {})):
+        """Pairs of names, any of which shows that a prefix holds an FFN in this layout."""
+        experts = self.moe.get("experts", {})
+        partner = self.moe["shared"] if "experts_under" in self.moe else experts
+        for parts in ((self.dense, self.dense), (experts, partner)):
             for roles in (("in", "out"), ("up", "down")):
-                slots = [_dense_slot(dense, role, "weight", experts=1) for role in roles]
+                pairs = zip(parts, roles, strict=True)
+                slots = [_dense_slot(dense, role, "weight", experts=1) for dense, role in pairs]
                 if all(slots):
                     yield tuple(slot.names[0] for slot in slots if slot)
 

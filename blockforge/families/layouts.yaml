@@ -102,7 +102,7 @@ moe:
     forms: {"": {experts: gpt-oss}, mxfp4: {experts: gpt-oss-mxfp4}, mlx: {experts: split}}
   qwen-vl-moe:
     router: gate
-    forms: {"": {experts: stacked-transposed}, separate: {experts: separate}, mlx: {experts: switch}}
+    forms: {"": {experts: stacked-transposed}, mlx: {experts: switch}}
   exaone-moe:
     router: gate
     selection_bias: e_score_correction_bias

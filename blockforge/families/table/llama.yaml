@@ -54,7 +54,9 @@ seed_oss:
 smollm3:
   like: llama
   defaults: {num_hidden_layers: 36, hidden_size: 2048}
-ultrabert: {like: llama}
+ultrabert:
+  like: llama
+  roots: {ultrabert: {}}
 ernie4_5:
   like: llama
   ffn: {bias: =use_bias}

@@ -120,10 +120,12 @@ qwen3_moe:
     mlp_only_layers: null, decoder_sparse_step: 1, moe_intermediate_size: 768}
 qwen3_vl_moe_text:
   like: qwen3_moe
-  sparse: {layout: qwen-vl-moe}
   moe: {renormalize: true}
-  defaults: {intermediate_size: 5632, num_experts: 60, num_experts_per_tok: 4,
-    moe_intermediate_size: 1408}
+  when:
+    # transformers 4 stored the experts (in, out), under the names that later hold them (out, in).
+    =starts_with(transformers_version, '4.'): {layout: [qwen-vl-moe, llama]}
+  defaults: {transformers_version: '4.57', intermediate_size: 5632, num_experts: 60,
+    num_experts_per_tok: 4, moe_intermediate_size: 1408}
 mellum:
   like: qwen3_moe
   sparse: {if: "=mlp_layer_types is None or mlp_layer_types[layer] == 'sparse'"}

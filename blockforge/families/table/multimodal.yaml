@@ -4,7 +4,9 @@
 gemma3: {wraps: gemma3_text}
 gemma3n: {wraps: gemma3n_text}
 gemma4: {wraps: gemma4_text}
-kimi_k25: {wraps: deepseek_v3}
+kimi_k25:
+  wraps: deepseek_v3
+  changes: {block: ["layers.{layer}", "blocks.{layer}"]}  # as released, and as transformers saves it
 llama4: {wraps: llama4_text}
 llava: {wraps: llama}
 mistral3: {wraps: mistral}

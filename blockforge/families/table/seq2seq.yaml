@@ -16,7 +16,7 @@ t5:
   layout: t5
   overflows_float16: true
   defaults:
-    is_gated_act: =remove_prefix(feed_forward_proj, 'gated-') != feed_forward_proj
+    is_gated_act: =starts_with(feed_forward_proj, 'gated-')
     dense_act_fn: >-
       ='gelu_new' if feed_forward_proj == 'gated-gelu'
       else remove_prefix(feed_forward_proj, 'gated-')
