@@ -80,6 +80,8 @@ class Draft:
                 self._note(Problem((*path, "type"), "unknown-type", message))
             elif is_whole:
                 message = f"'type' or 'preset' is required; choose a type from {', '.join(allowed)}"
+                if "ffn" in data and not path:
+                    message += "; or, if this is a host, name its spec with --key ffn or key="
                 self._note(Problem(path, "missing-field", message))
             if isinstance(word, str) and word in SPEC_TYPES:
                 return None

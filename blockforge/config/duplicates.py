@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from blockforge.config.finding import in_host
+from blockforge.config.finding import find_specs, in_host
 from blockforge.config.tree import Duplicate, MapNode, Node, entries
 from blockforge.errors import KeyPath
 
@@ -25,7 +25,8 @@ def duplicates_around(
     """Those in a host that lie on one of the `ways` to a spec or, with `hidden`, replace a spec."""
     for duplicate in getattr(node, "duplicates", ()):
         replaced = {duplicate.key: duplicate.value}
-        if (*path, duplicate.key) in ways or (hidden and any(in_host(replaced, ()))):
+        lost = in_host(replaced, ()) if path else find_specs(replaced)
+        if (*path, duplicate.key) in ways or (hidden and any(lost)):
             yield path, node, duplicate
     for key, value in entries(node):
         if isinstance(value, Node):

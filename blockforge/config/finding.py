@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 from typing import Any
+from unicodedata import normalize
 
 from blockforge.config.tree import Node, entries
 from blockforge.errors import KeyPath
@@ -30,15 +31,24 @@ def is_spec_file(document: Any) -> bool:
         return False
     if "preset" in document:
         return True
-    if (word := document.get("type")) is None:
-        keys = (key for key, value in document.items() if _is_type(value))
-        is_likely = any(key == "kind" or _is_near(key, "type", 0.75) for key in keys)
-    elif any(_is_near(word, name, 0.8) for name in SPEC_TYPES):
+    word = document.get("type")
+    if _is_type(word) or any(_is_near(word, name, 0.8) for name in SPEC_TYPES):
         return True
-    else:
-        is_likely = gated_advice(word) is not None
-    # `typ: residual` or `type: swiglu` is a mistake in a spec, unless this reads well as a host.
-    return is_likely and ("norm" in document or not any(in_host(document, ())))
+    is_likely = _lacks_only_its_type(document) if word is None else gated_advice(word) is not None
+    # These are mistakes in a spec, unless the file reads well as a host and not as a residual.
+    norm = document.get("norm")
+    has_our_norm = isinstance(norm, dict) and "eps" in norm
+    return is_likely and (has_our_norm or not any(in_host(document, ())))
+
+
+def _lacks_only_its_type(document: dict[str, Any]) -> bool:
+    """Whether `type` is misspelt, or is left out beside nothing but a spec's fields."""
+    keys = (key for key, value in document.items() if _is_type(value))
+    return any(key == "kind" or _is_near(key, "type", 0.75) for key in keys) or (
+        bool(document.keys() & {"activation", "expert", "norm"})
+        and len(document) > 1
+        and any(document.keys() <= model.field_names().keys() for model in SPEC_TYPES.values())
+    )
 
 
 def in_host(node: Any, path: KeyPath) -> Found:
@@ -105,9 +115,10 @@ def _is_type(word: Any) -> bool:
 
 def _is_near(word: Any, name: str, cutoff: float) -> bool:
     """Stricter than a suggestion needs to be: `type: model` is a host's own, not `moe`."""
-    if not isinstance(word, str) or abs(len(word := lower_case(word)) - len(name)) > 2:
+    if not isinstance(word, str) or abs(len(word.strip()) - len(name)) > 2:
         return False
-    return word == name or SequenceMatcher(None, word, name).ratio() >= cutoff
+    word = normalize("NFKC", lower_case(word))  # full-width letters look the same
+    return SequenceMatcher(None, word, name).ratio() >= cutoff
 
 
 def _is_json_schema(document: Any) -> bool:

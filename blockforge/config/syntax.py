@@ -102,6 +102,10 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> Unreadable:
     line = text[text.rfind("\n", 0, offset) + 1 : offset + 1]
     if line.endswith("\t"):
         message += "; indent with spaces, not tabs"
+    elif line.endswith("`"):
+        message += "; remove the Markdown fence, or quote text that starts with `"
+    elif gap := re.search(f":([{_FALSE_SPACES}])", text[max(offset - 200, 0) : offset + 1]):
+        message += f"; a colon just before has {shown(gap[1])} after it, and needs a plain space"
     elif line.endswith("${"):
         message += "; within {...} or [...], put ${...} in quotes"
     return Unreadable("syntax", message, offset)

@@ -17,6 +17,8 @@ NORM = "norm: {type: rms, eps: 1e-5}"
         (f"type: residual\n{NORM}\nffn: {FLOW}", [""]),
         *((f"type: {own}\nffn: {FLOW}", ["ffn"]) for own in ("transformer", "model", "train", "3")),
         (f"kind: moe\nffn: {FLOW}", ["ffn"]),
+        (f"name: a\n{NORM}\nffn: {FLOW}", ["ffn"]),
+        (f"dim: 8\nnorm: rms\nffn: {FLOW}", ["ffn"]),
         (f"type: swiglu\nffn: {FLOW}", ["ffn"]),
         (f"a: {{b: {{audio_ffn: {FLOW}}}}}\nffn: t5-small", ["a.b.audio_ffn", "ffn"]),
         (f"layers: [{{}}, {{ffn: {FLOW}}}]", ["layers.1.ffn"]),
@@ -44,6 +46,14 @@ def test_a_misspelt_residual_does_not_pass_as_a_host(tmp_path, top):
     assert "did you mean" in found.message
 
 
+@pytest.mark.parametrize("top", ["dim: 8", "type:", "type: \uff52\uff45\uff53\uff49\uff44ual"])
+def test_nor_does_one_whose_type_is_lost(tmp_path, top):
+    path = write(tmp_path, f"{top}\n{NORM}\nffn: {FLOW}")
+    (found,) = diagnostics_of(path)
+    assert "residual" in found.message
+    assert load_spec(path, "ffn").type == "gated"
+
+
 def test_a_key_names_another_place(tmp_path):
     path = write(tmp_path, f"layers: [{{mlp: {FLOW}}}, {{mlp: t5-small}}]\nffn: not-ours")
     assert load_spec(path, "layers.1.mlp") == preset("t5-small")
@@ -59,7 +69,7 @@ def test_a_key_names_another_place(tmp_path):
         ("use_ffn: true", None, "no spec in this file"),
         ("ffn: !include a.yaml", None, "no spec in this file"),
         (f"a: 1\nmlp: {FLOW}", None, ":2:1: error[no-spec] mlp: no spec in this file, though this"),
-        ("activation: silu\ninner_dim: 4", None, "give it a `type`"),
+        ("name: a\nactivation: silu\ninner_dim: 4", None, "give it a `type`"),
         (f"encoder: {{ffn: {FLOW}}}", "encodr.ffn", "did you mean 'encoder.ffn'?"),
         (f"ffn: {FLOW}\nmlp: 4", "mlp", "no spec at 'mlp'; the file has 'ffn'"),
         ('{$schema: "http://json-schema.org/draft-07/schema#", ffn: {}}', None, "no spec in"),
