@@ -13,7 +13,7 @@ except ImportError as error:
         'pip install "mlx[cuda12]" or "mlx[cuda13]". macOS needs Apple silicon.'
     ) from None
 
-__all__ = ["dtype_name", "mx", "nn", "parameters_of", "tree_unflatten"]
+__all__ = ["dtype_name", "mx", "nn", "parameters_of", "tree_flatten", "tree_unflatten"]
 
 
 def dtype_name(dtype: mx.Dtype) -> str:

@@ -65,7 +65,8 @@ def accelerated(
         found = (gradients[key] if key in gradients else lazy()[i] for i, key in enumerate(keys, 1))
         return [x_gradient, *found]
 
-    return substitute(forward, in_mlx, [x, *[weights[i][name] for i, name in keys]], backward)[0]
+    arguments = [x, *[weights[index][name] for index, name in keys]]
+    return substitute(forward, in_mlx, arguments, backward, needs_values=True)[0]
 
 
 def _worth_it(layers: Sequence[nn.Module], x: mx.array) -> bool:

@@ -1,29 +1,60 @@
 """Running a long sequence in plain MLX a part at a time, so that the hidden values stay small."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-from blockforge.backend import mx, nn, parameters_of, tree_unflatten
+from blockforge.backend import mx, nn, parameters_of, tree_flatten, tree_unflatten
 from blockforge.nn.copies import with_parameters
+from blockforge.nn.substitution import substitute, vjp_of
 
 M = TypeVar("M", bound=nn.Module)
 
-FEWEST_HIDDEN_BYTES = 64 * 2**20
-# More parts save little more memory, and smaller ones make for slower matmuls.
-MOST_PARTS, FEWEST_ROWS = 32, 128
+
+class Policy(NamedTuple):
+    fewest_hidden_bytes: int
+    fewest_rows: int  # in a part
+    most_parts: int
 
 
-def part_size(rows: int, bytes_per_row: int) -> int | None:
-    """Rows in each part, or None where the whole is small enough."""
-    if rows * bytes_per_row < FEWEST_HIDDEN_BYTES or rows < 2 * FEWEST_ROWS:
+ON_CPU = Policy(64 * 2**20, 128, 16)
+ON_GPU = Policy(64 * 2**20, 1024, 8)  # smaller parts leave it partly idle
+# A lazy graph queues gigabytes of work on a GPU at once, so below this, parts only cost time.
+TRANSFORMED_ON_GPU = Policy(2 * 2**30, 4096, 8)
+
+
+def parts_of(x: mx.array, hidden_bytes_per_row: int) -> list[slice] | None:
+    """The rows of each part of x, or None where the whole is small enough."""
+    rows = x.size // x.shape[-1]
+    hidden_bytes = rows * hidden_bytes_per_row
+    if hidden_bytes < ON_CPU.fewest_hidden_bytes:
         return None
-    return -(-rows // (MOST_PARTS * FEWEST_ROWS)) * FEWEST_ROWS
+    if mx.default_device() == mx.cpu:
+        policy = ON_CPU
+    else:
+        policy = ON_GPU if _started(mx.stop_gradient(x)) else TRANSFORMED_ON_GPU
+    count = min(policy.most_parts, rows // policy.fewest_rows)
+    if count < 2 or hidden_bytes < policy.fewest_hidden_bytes:
+        return None
+    return [slice(rows * index // count, rows * (index + 1) // count) for index in range(count)]
+
+
+def _started(*pending: mx.array) -> bool:
+    """Start computing. False under `grad`, `compile` and the like, where MLX refuses."""
+    try:
+        mx.async_eval(pending)
+    except ValueError:
+        return False
+    return True
 
 
 def in_parts(
-    function: Callable[..., mx.array], module: M, size: int, recompute: bool, *arrays: mx.array
+    function: Callable[[M, mx.array, slice], mx.array],
+    module: M,
+    x: mx.array,
+    parts: list[slice],
+    recompute: bool,
 ) -> mx.array:
-    """`function(module, *arrays)`, on `size` rows of the arrays at a time.
+    """`function(module, x[part], part)` for each part, joined.
 
     With `recompute`, a gradient computes each part's hidden values again instead of keeping them.
     """
@@ -33,34 +64,71 @@ def in_parts(
         if mx.issubdtype(array.dtype, mx.floating)
     }
 
-    def one_part(x: mx.array, *others: mx.array) -> mx.array:
-        if not recompute:
-            return function(module, x, *others)
+    def on(part: slice) -> Callable[..., list[mx.array]]:
+        def pure(x: mx.array, *weights: mx.array) -> list[mx.array]:
+            tree = tree_unflatten(list(zip(floats, weights, strict=True)))
+            return [function(with_parameters(module, tree), x, part)]
 
-        def pure(weights: dict[str, mx.array], x: mx.array) -> mx.array:
-            return function(with_parameters(module, tree_unflatten(weights)), x, *others)
+        return pure
 
-        result: mx.array = mx.checkpoint(pure)(floats, x)
-        return result
+    def forward(x: mx.array, *weights: mx.array) -> list[mx.array]:
+        result = _Rows(len(x))
+        for part in parts:
+            result.place(part, *on(part)(result.after_last(x[part]), *weights))
+        return [result.whole]
 
-    cuts = list(range(size, len(arrays[0]), size))
-    results: list[mx.array] = []
-    for x, *others in zip(*(mx.split(array, cuts) for array in arrays), strict=True):
-        # Left to itself, the lazy graph would run all the parts side by side.
-        waiting: Any = _after(x, results[-1]) if results else x
-        results.append(one_part(waiting, *others))
-    return mx.concatenate(results)
+    def backward(x: mx.array, *arrays: mx.array) -> list[mx.array]:
+        *weights, cotangent = arrays
+        trained = dict(tree_flatten(module.trainable_parameters()))
+        x_gradient = _Rows(len(x))
+        sums: list[mx.array] = []
+        for part in parts:
+            wanted = [total for key, total in zip(floats, sums, strict=False) if key in trained]
+            rows = x_gradient.after_last(x[part], *wanted)
+            found, *terms = vjp_of(on(part), len(arrays))(rows, *weights, cotangent[part])
+            x_gradient.place(part, found)
+            sums = [a + b for a, b in zip(sums, terms, strict=True)] if sums else terms
+        return [x_gradient.whole, *sums]
+
+    arguments = [x, *floats.values()]
+    if not recompute:
+        return forward(*arguments)[0]
+    return substitute(forward, on(slice(None)), arguments, backward)[0]
+
+
+class _Rows:
+    """An array that is filled in part by part. Concatenating at the end would hold it twice."""
+
+    whole: mx.array
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self.last: mx.array | None = None
+
+    def place(self, part: slice, values: mx.array) -> None:
+        if self.last is None:
+            self.whole = mx.zeros((self.count, values.shape[-1]), values.dtype)
+        self.whole[part] = self.last = values
+
+    def after_last(self, x: mx.array, *others: mx.array) -> Any:
+        """x, once the last part and `others` are done. MLX would run all parts side by side."""
+        if self.last is None:
+            return x
+        if not _started(self.whole, *others):
+            return _after(x, self.last, *others)
+        mx.eval(self.whole, others)  # MLX allocates for work that it has only queued
+        return x
 
 
 @mx.custom_function
-def _after(x: mx.array, earlier: mx.array) -> Any:
-    """x, once `earlier` is computed. `mx.depends` alone has no rules for jvp and vmap."""
-    return mx.depends(x, earlier)
+def _after(x: mx.array, *earlier: mx.array) -> Any:
+    """`mx.depends`, which by itself has no rules for jvp and vmap."""
+    return mx.depends(x, list(earlier))
 
 
 @_after.vjp
 def _(primals: Any, cotangent: mx.array, _output: mx.array) -> Any:
-    return cotangent, mx.zeros_like(primals[1])
+    return cotangent, *map(mx.zeros_like, primals[1:])
 
 
 @_after.jvp

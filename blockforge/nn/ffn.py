@@ -7,7 +7,7 @@ from typing import Any
 from blockforge.backend import mx, nn
 from blockforge.nn import mlx_primitives
 from blockforge.nn.accelerated import accelerated
-from blockforge.nn.chunking import in_parts, part_size
+from blockforge.nn.chunking import in_parts, parts_of
 from blockforge.nn.formula import Hidden, feed_forward
 from blockforge.spec import DenseSpec
 
@@ -51,12 +51,15 @@ class FFN(nn.Module):
             )
             if result is not None:
                 return result
-        rows = x.size // x.shape[-1]
-        size = part_size(rows, self.inner_dim * x.itemsize * (1 + self.hidden.gated))
-        if size is None:
+        parts = parts_of(x, self.inner_dim * x.itemsize * (1 + self.hidden.gated))
+        if parts is None:
             return self._in_mlx(layers, x, experts)
-        arrays = [x.reshape(rows, -1), *([] if experts is None else [experts])]
-        result = in_parts(FFN._one_part, self, size, self._is_repeatable(), *arrays)
+
+        def one_part(ffn: FFN, x: mx.array, part: slice) -> mx.array:
+            return ffn._in_mlx(ffn._layers(), x, None if experts is None else experts[part])
+
+        rows = x.reshape(-1, x.shape[-1])
+        result = in_parts(one_part, self, rows, parts, self._is_repeatable())
         return result.reshape(*x.shape[:-1], -1)
 
     def _layers(self) -> list[nn.Module]:
@@ -67,9 +70,6 @@ class FFN(nn.Module):
         # A Dropout of 0, as LoRA layers have, keeps every value.
         drops = (m.training and m._p_1 < 1 for m in self.modules() if isinstance(m, nn.Dropout))
         return self.hidden.is_named and not any(drops)
-
-    def _one_part(self, x: mx.array, experts: mx.array | None = None) -> mx.array:
-        return self._in_mlx(self._layers(), x, experts)
 
     def _in_mlx(self, layers: Sequence[Any], x: mx.array, experts: mx.array | None) -> mx.array:
         if experts is None:

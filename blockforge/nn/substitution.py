@@ -1,4 +1,4 @@
-"""Putting a function that MLX can't see into in place of one that it can, under every transform."""
+"""Putting a faster or leaner function in place of a plain MLX one, under every transform."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -24,16 +24,21 @@ def vjp_of(function: Function, arity: int) -> Function:
 
 
 def substitute(
-    fast: Function, plain: Function, arrays: Arrays, fast_vjp: Function | None = None
+    fast: Function,
+    plain: Function,
+    arrays: Arrays,
+    fast_vjp: Function | None = None,
+    needs_values: bool = False,
 ) -> list[mx.array]:
     """`fast(*arrays)`, which must equal `plain(*arrays)`, with all the derivatives of `plain`.
 
     Left without a rule, MLX would take the result for a constant and give zeros.
+    `needs_values` says that `fast_vjp` can't be traced.
     """
 
     def vjp(primals: Arrays, cotangents: Arrays, _outputs: Arrays) -> list[mx.array]:
         plain_vjp, arguments = vjp_of(plain, len(primals)), [*primals, *cotangents]
-        if fast_vjp is None or not have_values(arguments):
+        if fast_vjp is None or (needs_values and not have_values(arguments)):
             return plain_vjp(*arguments)
         return substitute(fast_vjp, plain_vjp, arguments)  # so second derivatives are right too
 

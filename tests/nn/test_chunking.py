@@ -13,8 +13,8 @@ def in_parts(monkeypatch):
     monkeypatch.setenv("BLOCKFORGE_KERNELS", "0")
 
     def start():
-        monkeypatch.setattr(chunking, "FEWEST_HIDDEN_BYTES", 1)
-        monkeypatch.setattr(chunking, "FEWEST_ROWS", 4)
+        for policy in ("ON_CPU", "ON_GPU", "TRANSFORMED_ON_GPU"):
+            monkeypatch.setattr(chunking, policy, chunking.Policy(1, 4, 16))
 
     return start
 
@@ -39,6 +39,7 @@ def test_parts_change_no_value_and_no_derivative(kind, in_parts):
         found = [block(x), slope(x), nn.value_and_grad(block, lambda: block(x).square().sum())()]
         if kind in ("gated", "callable"):
             second = mx.grad(lambda x: slope(x).square().sum())
+            found += [mx.vmap(slope)(x), mx.jvp(slope, [x], [x]), mx.compile(lambda x: slope(x))(x)]
             found += [mx.vmap(block)(x), mx.jvp(block, [x], [x]), second(x), mx.compile(block)(x)]
         return found
 
@@ -54,3 +55,13 @@ def test_the_gradient_uses_the_dropout_mask_of_the_forward_pass(in_parts):
     x = mx.ones((40, 1))
     (y,), (gradient,) = mx.vjp(block, [x], [x])
     assert gradient.tolist() == y.tolist()
+
+
+def test_the_hidden_values_are_never_all_in_memory(in_parts):
+    in_parts()
+    block, x = bf.build(PLAIN, dim=2, inner_dim=512), mx.ones((8192, 2))
+    mx.eval(block(x[:64]), x)
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    mx.eval(block(x))
+    assert mx.get_peak_memory() - before < 8192 * 512 * 4 / 4
