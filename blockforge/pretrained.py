@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from blockforge.backend import mx
+from blockforge.backend import parameters_of, tree_unflatten
 from blockforge.checkpoint.folders import Source
 from blockforge.checkpoint.loading import attach, evaluated, fitted_arrays
 from blockforge.checkpoint.model_config import require_config
@@ -45,10 +45,10 @@ def from_pretrained(
     if not shard:
         attach(block, plan, evaluated(fitted_arrays(block, plan), plan))
         return block
-    # The block alone may refer to these, so that each is freed once its share is taken.
-    attach(block, plan, {k: mx.contiguous(a) for k, a in fitted_arrays(block, plan).items()})
+    # The block alone may refer to the unread arrays, so that each is freed once its share is taken.
+    attach(block, plan, fitted_arrays(block, plan))
     sharding.shard(block)
-    mx.eval(block.state)
+    block.update(tree_unflatten(list(evaluated(parameters_of(block), plan).items())))
     return block
 
 

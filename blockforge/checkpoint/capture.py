@@ -33,10 +33,11 @@ PRECISIONS = (
 )
 # Fewer values than this may fit a narrow dtype, or one variant best, by chance.
 ENOUGH_VALUES = 32
+_OUTLIER_RATIO = 10
 
 
 class Fit(NamedTuple):
-    """How far an output is from the capture's, relative to the capture's largest value."""
+    """How far an output is from the capture's, relative to the size of the capture's."""
 
     error: float  # the largest difference
     rms: float
@@ -48,7 +49,7 @@ class Capture(NamedTuple):
     x: Floats  # (tokens, dim)
     y: Floats  # (tokens, dim_out)
     precision: Precision
-    largest: float
+    scales: Floats  # (tokens, 1): what each token's error is relative to
     was_widened: bool  # stored in a wider dtype than it was computed in
 
     @classmethod
@@ -68,16 +69,18 @@ class Capture(NamedTuple):
         computed = stored | _narrowest_holder(expected)
         precision = next(one for one in PRECISIONS if one.name in computed)
         y = as_rows(expected)
-        largest = float(np.abs(y).max()) or 1.0
-        return cls(as_rows(x), y, precision, largest, precision.name not in stored)
+        return cls(as_rows(x), y, precision, _scales(y), precision.name not in stored)
 
     @property
     def tolerance(self) -> float:
         return self.precision.tolerance
 
+    def difference(self, output: Floats) -> Floats:
+        return (output - self.y) / self.scales
+
     def token_errors(self, output: Floats) -> Floats:
         with np.errstate(all="ignore"):
-            errors: Floats = np.abs(output - self.y).max(axis=-1) / self.largest
+            errors: Floats = np.abs(self.difference(output)).max(axis=-1)
         return np.where(np.isnan(errors), np.float32(inf), errors)
 
     def fit(self, output: Floats, is_tied: Callable[[Floats], Flags], most_tied: float) -> Fit:
@@ -89,8 +92,8 @@ class Capture(NamedTuple):
         counted = np.ones(len(errors), bool)
         if 0 < wrong.sum() <= most_tied * len(errors) and is_tied(self.x[wrong]).all():
             counted = ~wrong
-        squares = np.square(output[counted] - self.y[counted], dtype=np.float64)
-        rms = float(np.sqrt(squares.mean())) / self.largest
+        squares = np.square(self.difference(output)[counted], dtype=np.float64)
+        rms = float(np.sqrt(squares.mean()))
         return Fit(float(errors[counted].max()), rms, int(wrong.sum()), int((~counted).sum()))
 
     def sample(self, output: Floats, count: int) -> Self:
@@ -99,7 +102,7 @@ class Capture(NamedTuple):
             return self
         spread = np.linspace(0, len(self.x) - 1, count - count // 2).astype(int)
         rows = np.union1d(spread, np.argsort(self.token_errors(output))[-(count // 2) :])
-        return self._replace(x=self.x[rows], y=self.y[rows])
+        return self._replace(x=self.x[rows], y=self.y[rows], scales=self.scales[rows])
 
 
 def read_capture(path: Path) -> tuple[mx.array, mx.array]:
@@ -117,6 +120,19 @@ def read_capture(path: Path) -> tuple[mx.array, mx.array]:
 
 def as_rows(array: mx.array) -> Floats:
     return np.asarray(array.astype(mx.float32).reshape(-1, array.shape[-1]))
+
+
+def _scales(y: Floats) -> Floats:
+    """The largest output, unless that is an outlier.
+
+    In real models a few tokens have outputs a thousand times the rest, and would hide any slip.
+    """
+    largest: Floats = np.abs(y).max(axis=-1, keepdims=True)
+    if not (largest > 0).any():
+        return np.ones_like(largest)
+    usual = np.median(largest[largest > 0])
+    scales: Floats = np.minimum(largest.max(), _OUTLIER_RATIO * np.maximum(largest, usual))
+    return scales
 
 
 def _array(value: Any, role: str) -> mx.array:

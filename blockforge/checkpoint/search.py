@@ -106,15 +106,17 @@ class Search:
                 yield self._finding(variant, self._probe)
 
     def _confirmed(self, findings: Iterable[Finding]) -> list[Finding]:
-        for capture in (None, self._sample, self._capture):
-            if capture is self._capture:
-                findings = islice(findings, _MOST_CONFIRMED)
-            if capture is not None:
-                findings = [self._finding(one.variant, capture) for one in findings]
-            passing = [one for one in findings if one.fit.error <= self._capture.tolerance]
-            passing.sort(key=_by_rms)
-            findings = [one for one in passing if not clearly_better(passing[0].fit, one.fit)]
-        return list(findings)
+        """Of findings on the probe, the best ones that pass on the whole capture too."""
+        best = self._best(findings)
+        if len(best) > 1 and self._sample is not self._capture:
+            best = self._best(self._finding(one.variant, self._sample) for one in best)
+        best = best[:_MOST_CONFIRMED]
+        return self._best(self._finding(one.variant, self._capture) for one in best)
+
+    def _best(self, findings: Iterable[Finding]) -> list[Finding]:
+        tolerance = self._capture.tolerance
+        passing = sorted((one for one in findings if one.fit.error <= tolerance), key=_by_rms)
+        return [one for one in passing if not clearly_better(passing[0].fit, one.fit)]
 
     def _finding(self, variant: Variant, capture: Capture) -> Finding:
         return Finding(variant, self._fit(variant, capture, self._trials.run(variant, capture.x)))

@@ -135,7 +135,7 @@ class Trials:
     ) -> Floats:
         weight = self._weight(path, expert)
         x = np.frombuffer(data, np.float32).reshape(-1, weight.shape[-1])
-        return x @ (weight if transposed else weight.T)
+        return ((weight.T if transposed else weight) @ x.T).T  # BLAS is quicker this way round
 
     def _widened(self, path: str, expert: int | None) -> Floats:
         def part(name: str) -> Any:

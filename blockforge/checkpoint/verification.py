@@ -29,7 +29,7 @@ class Match(NamedTuple):
 
 @dataclass
 class Report:
-    """True if the block passed. Errors are relative to the capture's largest output."""
+    """True if the block passed. Errors are relative to the largest output, outliers apart."""
 
     passed: bool
     error: float
@@ -70,7 +70,9 @@ def verify(block: Block, x: Any, expected: Any) -> Report:
         if capture.was_widened:
             report.notes.append(f"the output was computed in {report.dtype}, and widened later")
         if np.isfinite(capture.x).all() and np.isfinite(capture.y).all():
-            _judge(with_parameters(block, {}).eval(), capture, report)
+            copy = with_parameters(block, {})
+            copy.eval()
+            _judge(copy, capture, report)
         else:
             report.notes.append("the capture holds NaN or inf; capture again in float32")
     return report
@@ -153,7 +155,7 @@ def _on_failure(
         if closest
         else ""
     )
-    spread = np.abs(difference - difference.mean(axis=0)).max() / capture.largest
+    spread = capture.token_errors(output - difference.mean(axis=0)).max()
     if (
         tokens > 1
         and spread <= min(capture.tolerance, fit.error / 3)
@@ -164,12 +166,13 @@ def _on_failure(
         yield (
             f"{tokens - fit.wrong_tokens} of {tokens} tokens match, so the others probably go to "
             "other experts upstream: check selection_bias, its values, and groups"
+            + ("" if capture.precision.name == "float32" else ", with a capture in float32")
         )
     elif spec.quantization:
         yield "the block is quantized; against float weights, verify it before quantizing"
     elif fit.error <= PRECISIONS[0].tolerance:
         yield (
-            "an error this small may be rounding: of weights that one side holds in 16 bits, or of "
+            "an error this small may be rounding: of a model that is partly in 16 bits, or of "
             "TF32 on a GPU; load both sides in float32 and capture on the CPU"
         )
     elif not closest:

@@ -3,6 +3,7 @@ import json
 import mlx.core as mx
 import pytest
 from checkpoint.support import (
+    MOE,
     PREFIX,
     WIDE,
     bits,
@@ -113,3 +114,25 @@ def test_a_dtype_casts_the_scales_alone(converted):
     block = bf.load_weights(bf.build(WIDE, dtype="float16"), folder, PREFIX)
     assert block.gate_proj.scales.dtype == block.up_proj.weight.dtype == mx.float16
     assert mx.array_equal(block.gate_proj.weight, model.layers[0].mlp.gate_proj.weight)
+
+
+def test_gpt_oss_blocks_mean_what_they_do_in_transformers(tmp_path):
+    import torch
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    stored, floats = {"router.weight": mx.ones((2, 64))}, {}
+    for name, rows, groups in (("gate_up_proj", 256, 2), ("down_proj", 64, 4)):
+        blocks = torch.randint(0, 256, (2, rows, groups, 16), dtype=torch.uint8)
+        scales = torch.randint(120, 130, (2, rows, groups), dtype=torch.uint8)
+        stored |= {f"experts.{name}_blocks": blocks, f"experts.{name}_scales": scales}
+        floats[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32).mT
+    spec = MOE | {"num_experts": 2, "expert": WIDE, "quantization": {"mode": "mxfp4"}}
+    experts = bf.load_weights(bf.build(spec), write(tmp_path / "w", stored)).experts
+    gate, up = floats["gate_up_proj"][:, ::2], floats["gate_up_proj"][:, 1::2]
+    for name, expected in {
+        "gate_proj": gate,
+        "up_proj": up,
+        "down_proj": floats["down_proj"],
+    }.items():
+        weight = mx.dequantize(experts[name].weight, experts[name].scales, mode="mxfp4")
+        assert relative_error(weight, expected) == 0

@@ -109,9 +109,18 @@ def test_square_weights_transposed():
 
 def test_a_clamp_that_upstream_lacks():
     module = Gated()
-    assert changes(bf.verify(ported(GATED | {"clamp": 1}, module), *capture(module))) == [
-        "no clamp"
-    ]
+    report = bf.verify(ported(GATED | {"clamp": 1}, module), *capture(module, size=10))
+    assert changes(report) == ["no clamp"]
+
+
+@every_dtype
+def test_a_token_with_huge_outputs_does_not_hide_the_others(dtype):
+    module = Gated().to(dtype)
+    x, _ = capture(module, dtype)
+    x[0] *= 60
+    assert bf.verify(ported(GATED, module), x, module(x))
+    report = bf.verify(ported(GATED | {"activation": "gelu"}, module), x, module(x))
+    assert changes(report) == ["activation: silu"]
 
 
 def test_biases():
