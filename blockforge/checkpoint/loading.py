@@ -74,7 +74,7 @@ def fitted_arrays(block: Block, plan: Plan) -> dict[str, mx.array]:
     """The stored arrays, unevaluated, in the dtypes and packings that the block asks for."""
     arrays, current, tensors = read_arrays(plan), parameters_of(block), plan.spec.tensors()
     spec = block.weights_spec
-    asks = any(module.has_own_dtype for module in block.modules() if isinstance(module, Block))
+    asks = _asks_for_dtype(block)
     for key, array in arrays.items():
         if dtype := tensors[key].dtype:
             arrays[key] = array.astype(getattr(mx, dtype))
@@ -84,6 +84,11 @@ def fitted_arrays(block: Block, plan: Plan) -> dict[str, mx.array]:
         parts = packed(arrays[f"{path}.weight"], spec.packings()[path])
         arrays |= {f"{path}.{name}": array for name, array in parts.items()}
     return arrays
+
+
+def _asks_for_dtype(block: Block) -> bool:
+    inner = (child for child in block.values() if isinstance(child, Block))
+    return block.has_own_dtype or any(map(_asks_for_dtype, inner))
 
 
 def _float_dtype(key: str, current: Mapping[str, mx.array], spec: Spec) -> mx.Dtype:
