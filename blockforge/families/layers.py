@@ -8,7 +8,7 @@ from blockforge.config.parse import parse_spec
 from blockforge.errors import BlockforgeError, KeyPath, SpecError, dotted, shown, suggestion
 from blockforge.families.catalog import Family, merged
 from blockforge.families.expressions import Fields, listed
-from blockforge.families.layouts import forms_of, joined
+from blockforge.families.layouts import Layout, forms_of, joined
 from blockforge.families.sites import Site
 from blockforge.spec import Spec
 
@@ -40,8 +40,7 @@ class Layer(NamedTuple):
         for root in dict.fromkeys([*_ROOTS, *own_roots]):
             entry = merged(self.entry, own_roots.get(root, {}))
             blocks = [joined(root, one.format(layer=self.number)) for one in listed(entry["block"])]
-            modules = listed(entry["module"])
-            layouts = [form for name in listed(entry["layout"]) for form in forms_of(name)]
+            modules, layouts = listed(entry["module"]), layouts_in(entry)
             norms = [entry.get("norms", []), *filter(None, [entry.get("old_norms")])]
             for block, module, layout, names in product(blocks, modules, layouts, norms):
                 yield Site(joined(block, module), layout, tuple(joined(block, n) for n in names))
@@ -89,6 +88,10 @@ class Layer(NamedTuple):
 def layers_of(family: Family, config: Mapping[str, Any], stack: str | None) -> list[Layer]:
     family = _in_stack(family, stack)
     fields = Fields(config, family)
+    if changed := _set_per_layer(config) & set(family["defaults"]):
+        raise BlockforgeError(
+            f"`per_layer_config` is not supported for {', '.join(sorted(changed))}"
+        )
     count = fields.required(family["layers"])
     if isinstance(count, bool) or count not in range(1, MAX_LAYERS + 1):
         read = fields.inputs(family["layers"])
@@ -96,11 +99,22 @@ def layers_of(family: Family, config: Mapping[str, Any], stack: str | None) -> l
     return [_layer(family, Fields(config, family, number), number) for number in range(int(count))]
 
 
+def layouts_in(entry: Family) -> list[Layout]:
+    return [form for name in listed(entry["layout"]) for form in forms_of(name)]
+
+
 def variants_of(family: Family) -> Iterator[Family]:
     """The entry of a family under each of its stacks and conditions, whatever the config."""
     changes: list[Family | None] = [{}, family.get("sparse"), *family.get("when", {}).values()]
     for stack in (family.get("stacks") or {"": {}}).values():
         yield from (merged(merged(family, stack), one) for one in changes if one is not None)
+
+
+def _set_per_layer(config: Mapping[str, Any]) -> set[str]:
+    """The fields that the config overrides for single layers."""
+    by_layer = config.get("per_layer_config")
+    changes = by_layer.values() if isinstance(by_layer, Mapping) else ()
+    return {field for change in changes if isinstance(change, Mapping) for field in change}
 
 
 def _in_stack(family: Family, stack: str | None) -> Family:

@@ -80,7 +80,7 @@ moe:
     router: gate
     selection_bias: gate.e_score_correction_bias
     shared: {at: shared_experts, like: llama}
-    forms: *usual
+    forms: {<<: *usual, split: {experts: split}}
   ernie-moe:
     router: gate
     selection_bias: moe_statics.e_score_correction_bias
@@ -144,7 +144,10 @@ moe:
     forms: *usual
   granite-moe:
     router: router.layer
-    forms: {"": {experts: granite}, stacked: {experts: stacked, router: router}, mlx: {experts: switch}}
+    forms:
+      "": {experts: granite}
+      stacked: {experts: stacked, router: router}
+      mlx: {experts: switch}
   # The shared FFN lies beside the experts' module, so the prefix is the layer's.
   granite-shared:
     router: block_sparse_moe.router.layer
@@ -154,4 +157,20 @@ moe:
     forms:
       "": {experts: granite}
       stacked: {experts: stacked, router: block_sparse_moe.router}
+      mlx: {experts: switch}
+  bailing:
+    router: gate
+    selection_bias: gate.expert_bias
+    shared: {at: shared_experts, like: llama}
+    forms: {"": {experts: separate}, mlx: {experts: switch}}
+  minimax-m3:
+    router: gate
+    selection_bias: e_score_correction_bias
+    shared: {at: shared_experts, like: llama}
+    forms:
+      "": {experts: separate-meta}
+      stacked:
+        experts: stacked
+        selection_bias: gate.e_score_correction_bias
+        shared: {at: shared_experts, like: phi3}
       mlx: {experts: switch}

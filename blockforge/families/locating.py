@@ -7,7 +7,7 @@ from typing import Any
 from blockforge.errors import BlockforgeError, shown
 from blockforge.families.catalog import all_families, find_family
 from blockforge.families.expressions import listed
-from blockforge.families.layers import Layer, layers_of, variants_of
+from blockforge.families.layers import Layer, layers_of, layouts_in, variants_of
 from blockforge.families.layouts import OWN_LAYOUT, Layout, all_layouts, bare, find_layout, joined
 from blockforge.families.sites import Site, best_sites, has_norms, is_complete, nothing_at, own_site
 from blockforge.spec import BlockSpec, ResidualSpec
@@ -33,18 +33,25 @@ def locate(
     if names is None:
         assert chosen is not None
         return _for_writing(spec, prefix, chosen)
-    layers = _named_layers(config, prefix)
+    layers = _layers_in(config)
     if isinstance(spec, ResidualSpec) and spec.norm.offset:
         _require_offset_apart(layers, names)
-    known = [site for layer in layers for site in layer.sites() if _is_at(spec, site, prefix)]
+    numbered = [layer for layer in layers if str(layer.number) in prefix.split(".")]
+    known = [site for layer in numbered for site in layer.sites() if _is_at(spec, site, prefix)]
     if chosen:
         known = [site._replace(layout=chosen) for site in known]
     if found := best_sites(spec, known, names):
         return _with_norms(spec, found[0], names)
-    return _with_norms(spec, _by_names(spec, names, prefix, chosen), names)
+    # A multimodal model's other towers need not have the layout of its language model.
+    usual = [] if "text_config" in (config or {}) else [layouts_in(layer.entry) for layer in layers]
+    site = _by_names(spec, names, prefix, chosen, {one.name for some in usual for one in some})
+    return _with_norms(spec, site, names)
 
 
-def _by_names(spec: BlockSpec, names: Collection[str], prefix: str, chosen: Layout | None) -> Site:
+def _by_names(
+    spec: BlockSpec, names: Collection[str], prefix: str, chosen: Layout | None, usual: set[str]
+) -> Site:
+    """The site that the names alone point to. Where they leave it open, the model's usual one."""
     prefixes = [prefix]
     if isinstance(spec, ResidualSpec):
         prefixes += dict.fromkeys(joined(prefix, module) for module, _, _ in _blocks(spec))
@@ -56,6 +63,9 @@ def _by_names(spec: BlockSpec, names: Collection[str], prefix: str, chosen: Layo
     is_settled = len(found) == 1 and found[0].layout.settled_by_names(spec)
     if chosen or is_settled or not is_complete(spec, found[0], names):
         return found[0]
+    of_model = best_sites(spec, [site for site in sites if site.layout.name in usual], names)
+    if len(of_model) == 1 and is_complete(spec, of_model[0], names):
+        return of_model[0]
     raise BlockforgeError(
         f"the names under {shown(found[0].prefix)} don't say how the tensors are arranged, as "
         "models transpose or fuse them in different ways; put the model's config.json beside the "
@@ -63,18 +73,17 @@ def _by_names(spec: BlockSpec, names: Collection[str], prefix: str, chosen: Layo
     )
 
 
-def _named_layers(config: Mapping[str, Any] | None, prefix: str) -> list[Layer]:
-    """The layers of the config's model whose number is in the prefix."""
+def _layers_in(config: Mapping[str, Any] | None) -> list[Layer]:
     layers: list[Layer] = []
     with suppress(BlockforgeError):  # a hand-written spec needs no family
         family, text_config = find_family(config or {})
         for stack in family.get("stacks") or [None]:
             layers += layers_of(family, text_config, stack)
-    return [layer for layer in layers if str(layer.number) in prefix.split(".")]
+    return layers
 
 
 def _require_offset_apart(layers: list[Layer], names: Collection[str]) -> None:
-    if any(layer.has_offset_stored(names) for layer in layers):
+    if layers and layers[0].has_offset_stored(names):
         raise BlockforgeError(
             "mlx-lm has added the norm's offset to these weights; remove `offset` from the spec"
         )

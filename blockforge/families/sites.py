@@ -90,9 +90,11 @@ def is_complete(spec: BlockSpec, site: Site, names: Collection[str]) -> bool:
 def ffn_prefixes(names: Collection[str]) -> list[str]:
     """The prefixes that hold an FFN in any layout, with layers in the order of their numbers."""
     landmarks = {marks for layout in all_layouts().values() for marks in layout.landmarks()}
+    endings = tuple(first for first, _ in landmarks)
     found = {
         prefix
         for name in names
+        if name.endswith(endings)
         for first, second in landmarks
         if name == first or name.endswith(f".{first}")
         if joined(prefix := name.removesuffix(first).removesuffix("."), second) in names

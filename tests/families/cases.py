@@ -29,9 +29,15 @@ ultrabert umt5 vaultgemma xglm xlm-roberta youtu
 """
 HYBRID = {"layer_types": ["linear_attention", "full_attention"]}
 MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}}
+MINIMAX_M3 = {
+    "mlp_layer_types": ["dense", "sparse"],
+    "dense_intermediate_size": 40,
+    "swiglu_limit": 1.5,
+}
 DEEPSEEK_V2 = {"norm_topk_prob": False}
 
 CHANGED_CASES = [
+    ("bailing_hybrid", HYBRID),
     ("bloom", {"apply_residual_connection_post_layernorm": True}),
     ("deepseek_v2", DEEPSEEK_V2),
     ("deepseek_v2", DEEPSEEK_V2 | {"topk_method": "group_limited_greedy"}),
@@ -103,6 +109,7 @@ WRAPPED_CASES = [
     ("kimi_k25", "deepseek_v3", {}),
     ("llama4", "llama4_text", {}),
     ("llava", "qwen2", {}),
+    ("minimax_m3_vl", "minimax_m3_vl_text", MINIMAX_M3),
     ("mistral3", "mistral", {}),
     ("muse_glimmer", "muse_glimmer_text", {}),
     ("paligemma", "gemma2", {}),

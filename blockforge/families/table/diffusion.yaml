@@ -20,7 +20,7 @@ LTXVideoTransformer3DModel:
   when:
     =activation_fn == 'gelu': {ffn: {activation: gelu}}
     =activation_fn == 'gelu-approximate': {ffn: {activation: gelu_tanh}}
-    =activation_fn == 'geglu-approximate': {ffn: {activation: quick_gelu}}  # plain, despite its name
+    =activation_fn == 'geglu-approximate': {ffn: {activation: quick_gelu}}  # not gated
     =activation_fn == 'linear-silu': {ffn: {activation: silu}}
     =activation_fn == 'geglu': {ffn: {type: gated, activation: gelu}}
     =activation_fn == 'swiglu': {ffn: {type: gated, activation: silu}}
@@ -35,7 +35,9 @@ LTX2VideoTransformer3DModel:
     video: {ffn: {bias: =ff_bias}}
     audio:
       dim: =audio_num_attention_heads * audio_attention_head_dim
-      ffn: {inner_dim: =4 * audio_num_attention_heads * audio_attention_head_dim, bias: =audio_ff_bias}
+      ffn:
+        inner_dim: =4 * audio_num_attention_heads * audio_attention_head_dim
+        bias: =audio_ff_bias
       module: audio_ff
   defaults: {num_layers: 48, attention_head_dim: 128, audio_num_attention_heads: 32,
     audio_attention_head_dim: 64, ff_bias: true, audio_ff_bias: true}

@@ -59,7 +59,8 @@ falcon:
   when:
     =apply_residual_connection_post_layernorm: null
     =slow_but_exact and pretraining_tp > 1: null
-    =parallel_attn or new_decoder_architecture: {no_residual: attention runs in parallel with the FFN}
+    =parallel_attn or new_decoder_architecture:
+      no_residual: attention runs in parallel with the FFN
   defaults: {num_hidden_layers: 32, hidden_size: 4544, ffn_hidden_size: null, activation: gelu,
     bias: false, parallel_attn: true, new_decoder_architecture: false}
 mpt:

@@ -187,7 +187,8 @@ lfm2:
       ffn: {inner_dim: =2 * intermediate_size // 3}
     =block_auto_adjust_ff_dim and block_ffn_dim_multiplier is not None:
       ffn:
-        inner_dim: =round_up(int(2 * intermediate_size // 3 * block_ffn_dim_multiplier), block_multiple_of)
+        inner_dim: >-
+          =round_up(int(2 * intermediate_size // 3 * block_ffn_dim_multiplier), block_multiple_of)
   aliases: {intermediate_size: block_ff_dim}
   defaults: {hidden_size: 2560, intermediate_size: 12288, norm_eps: 1.0e-5,
     block_auto_adjust_ff_dim: true, block_ffn_dim_multiplier: 1.0, block_multiple_of: 256}

@@ -321,6 +321,7 @@ laguna:
     mlp_layer_types: null, num_experts: 256, num_experts_per_tok: 8, moe_intermediate_size: 512,
     shared_expert_intermediate_size: 512, moe_routed_scaling_factor: 1.0,
     moe_router_logit_softcapping: 0.0, moe_apply_router_weight_on_input: false}
+# transformers adds 1e-6 to the sum that renormalizes the scores, which is below our tolerance.
 lfm2_moe:
   like: mistral
   ffn: {activation: silu}
@@ -381,3 +382,42 @@ nemotron_h:
     topk_group: 1
     moe_latent_size: null
   aliases: {layers_block_type: layer_types, n_routed_experts: num_local_experts}
+bailing_hybrid:
+  like: deepseek_v32
+  sparse: {layout: [bailing, deepseek]}
+  moe: {num_experts: =num_local_experts}
+  when:
+    ? =at_layer(expert_swiglu_limit_list, layer)
+      or at_layer(share_expert_swiglu_limit_list, layer)
+    : {refuse: "this layer clamps the gate after the activation, not before"}
+  defaults: {num_hidden_layers: 42, hidden_size: 2560, intermediate_size: 6144,
+    first_k_dense_replace: 2, num_local_experts: 512, moe_intermediate_size: 768,
+    expert_swiglu_limit_list: null, share_expert_swiglu_limit_list: null}
+  aliases: {num_local_experts: num_experts, num_experts_per_tok: num_experts_per_token,
+    n_shared_experts: num_shared_experts, norm_topk_prob: moe_renormalize,
+    n_group: num_expert_group, expert_swiglu_limit_list: swiglu_limits,
+    share_expert_swiglu_limit_list: swiglu_limits_shared}
+minimax_m3_vl_text:
+  like: minimax_m2
+  ffn:
+    inner_dim: =dense_intermediate_size
+    activation: quick_gelu
+    clamp: =swiglu_limit
+    up_offset: 1
+  residual: {norm: {offset: 1}}
+  layout: [llama, phi3]
+  sparse:
+    if: >-
+      =mlp_layer_types[layer] == 'sparse' if mlp_layer_types
+      else moe_layer_freq is None or moe_layer_freq[layer]
+    layout: minimax-m3
+  moe:
+    expert: {inner_dim: =intermediate_size}
+    shared: {inner_dim: =shared_intermediate_size}
+    scale: =routed_scaling_factor
+  when:
+    =swiglu_alpha != 1.702: {refuse: "its activation is sigmoid(alpha * x) * x, with another alpha"}
+  defaults: {moe_layer_freq: null, num_hidden_layers: 60, hidden_size: 6144,
+    dense_intermediate_size: 12288, swiglu_limit: 7.0, mlp_layer_types: null,
+    num_local_experts: 128, num_experts_per_tok: 4, intermediate_size: 3072,
+    shared_intermediate_size: 3072, routed_scaling_factor: 2.0, swiglu_alpha: 1.702}

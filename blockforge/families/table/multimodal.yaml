@@ -6,9 +6,11 @@ gemma3n: {wraps: gemma3n_text}
 gemma4: {wraps: gemma4_text}
 kimi_k25:
   wraps: deepseek_v3
-  changes: {block: ["layers.{layer}", "blocks.{layer}"]}  # as released, and as transformers saves it
+  # The released name, and the one that transformers saves.
+  changes: {block: ["layers.{layer}", "blocks.{layer}"]}
 llama4: {wraps: llama4_text}
 llava: {wraps: llama}
+minimax_m3_vl: {wraps: minimax_m3_vl_text}
 mistral3: {wraps: mistral}
 muse_glimmer: {wraps: muse_glimmer_text}
 paligemma: {wraps: gemma}

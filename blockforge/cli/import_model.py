@@ -1,0 +1,57 @@
+"""Print the spec of one layer's FFN, as YAML, from a released model's config."""
+
+from argparse import ArgumentParser, Namespace
+from pathlib import Path
+
+from blockforge.checkpoint.folders import locate
+from blockforge.checkpoint.model_config import require_config
+from blockforge.checkpoint.plan import naming
+from blockforge.checkpoint.store import Checkpoint
+from blockforge.cli.terminal import emit, note
+from blockforge.config.writing import spec_to_yaml
+from blockforge.families.importing import Imported, import_block
+from blockforge.spec import Spec
+
+EXAMPLES = """\
+blockforge import config.json > ffn.yaml
+blockforge import google/flan-t5-small --stack decoder --residual
+blockforge import ERNIE-4.5-21B-A3B/ --layer 1"""
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "model", metavar="MODEL", help="a config.json, Meta's params.json, a folder or a Hub id"
+    )
+    parser.add_argument(
+        "--layer", type=int, metavar="N", help="counted from 0; needed where the layers differ"
+    )
+    parser.add_argument(
+        "--stack", metavar="S", help="encoder (default) or decoder; for LTX-2, video or audio"
+    )
+    parser.add_argument(
+        "--residual", action="store_true", help="include the norm and the skip connection"
+    )
+
+
+def run(args: Namespace) -> int:
+    config = require_config(locate(args.model))
+    with naming(config.label):
+        imported = import_block(config.data, args.layer, args.stack, args.residual)
+    stored_dtype = config.data.get("dtype") or config.data.get("torch_dtype")
+    spec = imported.in_dtype(_as_stored(imported, args.model), str(stored_dtype))
+    layers = f"all {imported.layers} layers" if args.layer is None else f"layer {args.layer}"
+    origin = [config.label, imported.family, args.stack, layers]
+    emit(spec_to_yaml(spec, comment=", ".join(filter(None, origin))).rstrip("\n"))
+    if imported.in_dtype(spec, "float16") != spec:
+        note("in float16 this model overflows unless its FFN has `out_dtype: float32`")
+    return 0
+
+
+def _as_stored(imported: Imported, model: str) -> Spec:
+    """With mlx-lm's quantization, where the weights are at hand to say which layers have it."""
+    if "quantization" not in imported.config or not any(Path(model).glob("*.safetensors")):
+        return imported.spec
+    checkpoint = Checkpoint(model)
+    names = checkpoint.names
+    with naming(checkpoint.label):
+        return imported.locate(names)[0]

@@ -1,0 +1,131 @@
+"""Checkpoints that mlx-lm has converted, which renames, stacks and rewrites tensors."""
+
+import json
+from types import SimpleNamespace
+
+import mlx.core as mx
+import numpy as np
+import pytest
+import torch
+from families.cases import assert_matches
+from families.upstream import assert_computes, layers_in, observe_ffn, tiny_config, tiny_model
+from mlx.utils import tree_flatten
+from mlx_lm.models import gpt_oss, llama4
+from mlx_lm.utils import load_model, quantize_model
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+import blockforge as bf
+
+# mlx-lm's config classes want fields that transformers no longer writes.
+OLD_FIELDS = {"rope_theta": 1e4, "rope_scaling": None, "partial_rotary_factor": 0.5, "head_dim": 8}
+OLD_FIELDS |= {"n_ctx": 64, "rotary_emb_base": 10000, "rotary_pct": 0.25, "rotary_dim": 4}
+OLD_FIELDS |= {"num_experts": 12, "shared_intermediate_size": 0}
+MIXED = {"layer_types": ["linear_attention", "full_attention"]}
+
+# One family for each way in which mlx-lm stores a block, with the sizes that it can build.
+CONVERTED = {
+    "afmoe": {"layer_types": ["sliding_attention", "full_attention"]},
+    "deepseek_v3": {},
+    "dots1": {},
+    "gpt2": {"n_inner": 128},
+    "gpt_neox": {"intermediate_size": 128, "use_parallel_residual": False},
+    "granitemoe": {},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "laguna": {},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "minimax_m2": {},
+    "mixtral": {},
+    "nemotron_h": {"layers_block_type": ["mlp", "moe"], "mlp_bias": False, "use_bias": False},
+    "qwen2_moe": {},
+    "qwen3_5_text": MIXED | {"full_attention_interval": 2, "num_experts": 0},
+    "qwen3_next": MIXED | {"full_attention_interval": 2},
+}
+
+
+def converted(model, folder, **quantization):
+    # The released GPT-2 has no head, and mlx-lm reads no other.
+    (model.base_model if model.config.model_type == "gpt2" else model).save_pretrained(folder)
+    stated = json.loads((folder / "config.json").read_text())
+    fields = OLD_FIELDS | stated | {"model_type": stated["model_type"].removesuffix("_text")}
+    theirs, config = load_model(folder, model_config=fields)
+    if quantization:
+        theirs, config = quantize_model(theirs, config, **quantization)
+        stated |= {key: config[key] for key in ("quantization", "quantization_config")}
+    weights = dict(tree_flatten(theirs.parameters()))
+    mx.eval(weights)
+    mx.save_safetensors(folder / "model.safetensors", weights)
+    (folder / "config.json").write_text(json.dumps(stated))
+    return theirs
+
+
+@pytest.mark.parametrize("model_type", CONVERTED)
+def test_converted_checkpoint_matches_transformers(model_type, tmp_path):
+    model = tiny_model(tiny_config(model_type, **CONVERTED[model_type]))
+    converted(model, tmp_path)
+    assert_matches(model, tmp_path)
+
+
+def test_ernie_without_its_selection_bias_is_refused(tmp_path):
+    converted(tiny_model(tiny_config("ernie4_5_moe", use_bias=False)), tmp_path)
+    with pytest.raises(bf.BlockforgeError, match="e_score_correction_bias"):
+        bf.from_pretrained(tmp_path, 1)
+
+
+def test_an_offset_that_is_already_in_the_weights_is_not_added_again(tmp_path):
+    model = tiny_model(tiny_config("qwen3_next", **CONVERTED["qwen3_next"]))
+    model.save_pretrained(tmp_path)
+    block = bf.from_pretrained(tmp_path, 0, residual=True)
+    converted(model, tmp_path)
+    with pytest.raises(bf.BlockforgeError, match="remove `offset`"):
+        bf.load_weights(block, tmp_path, prefix="model.layers.0.mlp")
+
+
+def test_quantized_experts_keep_their_overrides_and_skipped_layers(tmp_path):
+    def predicate(path, _):
+        return {"bits": 8, "group_size": 32} if path.endswith("layers.1.mlp.gate") else True
+
+    sizes = {"hidden_size": 64, "moe_intermediate_size": 32, "hidden_act": "silu", "head_dim": 8}
+    model = tiny_model(tiny_config("qwen3_moe", **sizes))
+    theirs = converted(model, tmp_path, group_size=64, bits=4, quant_predicate=predicate)
+    block = bf.from_pretrained(tmp_path, 1)
+    packings = {path: packing[:2] for path, packing in block.spec.packings().items()}
+    assert packings == {"router": (32, 8), "experts.gate_proj": (64, 4), "experts.up_proj": (64, 4)}
+    x = mx.random.normal((1, 6, 64), key=mx.random.key(0))
+    expected = np.array(theirs.layers[1].mlp(x))
+    assert np.abs(np.array(block(x)) - expected).max() <= 1e-5 * np.abs(expected).max()
+
+
+def test_gpt_oss_in_its_released_mxfp4_form(tmp_path):
+    model = tiny_model(tiny_config("gpt_oss", intermediate_size=64))
+    model.save_pretrained(tmp_path)
+    weights = mx.load(tmp_path / "model.safetensors")
+    for name in [name for name in weights if name.endswith(("gate_up_proj", "down_proj"))]:
+        packed, scales = mx.quantize(weights.pop(name).swapaxes(1, 2), mode="mxfp4")
+        weights[f"{name}_blocks"] = packed.view(mx.uint8).reshape(*scales.shape, 16)
+        weights[f"{name}_scales"] = scales
+    mx.eval(weights)
+    mx.save_safetensors(tmp_path / "model.safetensors", weights)
+    config = model.config.to_dict() | {"quantization_config": {"quant_method": "mxfp4"}}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+
+    experts = model.model.layers[1].mlp.experts
+    for name in ("gate_up_proj", "down_proj"):
+        stored = [weights[f"model.layers.1.mlp.experts.{name}_{n}"] for n in ("blocks", "scales")]
+        unpacked = convert_moe_packed_tensors(*(torch.tensor(np.array(a)) for a in stored))
+        getattr(experts, name).data = unpacked.float()
+    layers, run = layers_in(model)
+    assert_computes(bf.from_pretrained(tmp_path, 1), observe_ffn(layers[1], run))
+
+
+@pytest.mark.parametrize("model_type", ["gpt_oss", "llama4_text"])
+def test_split_experts_under_mlx_lms_own_names(model_type, tmp_path):
+    # mlx-lm can't load these tiny float models, but its modules say what it would save.
+    model = tiny_model(tiny_config(model_type))
+    is_oss = model_type == "gpt_oss"
+    theirs = gpt_oss.MLPBlock if is_oss else llama4.MoE
+    sizes = SimpleNamespace(**model.config.to_dict() | {"num_experts_per_tok": 1})
+    expected = {name for name, _ in tree_flatten(theirs(sizes).parameters())}
+    model.save_pretrained(tmp_path)
+    layout = "gpt-oss-mlx" if is_oss else "llama4-mlx"
+    bf.save(bf.from_pretrained(tmp_path, 1), tmp_path / "block.safetensors", layout=layout)
+    assert set(mx.load(tmp_path / "block.safetensors")) == expected
