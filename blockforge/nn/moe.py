@@ -17,7 +17,8 @@ class Experts(FFN):
         x is (..., dim), or (..., top_k, dim) to give each of a token's experts its own input.
         """
         if x.ndim == indices.ndim:
-            x = mx.broadcast_to(x[..., None, :], (*indices.shape, x.shape[-1]))
+            # On CUDA, gather_mm's weight gradient is wrong for rows that share their memory.
+            x = mx.contiguous(mx.broadcast_to(x[..., None, :], (*indices.shape, x.shape[-1])))
         y = self.forward(x.reshape(indices.size, x.shape[-1]), mx.stop_gradient(indices.flatten()))
         return y.reshape(*indices.shape, y.shape[-1])
 
