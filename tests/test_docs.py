@@ -1,0 +1,61 @@
+"""Every example in the manual runs, and prints what the manual shows.
+
+A page runs top to bottom in a folder of its own. A fence with `title="name"` is written to that
+file, `python` fences share a namespace, and in `console` fences `...` stands for any text.
+`sh` fences are those that can't run here, such as installing or using several machines.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FENCE = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```$', re.M | re.S)
+COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", re.M)
+
+
+def run_console(text):
+    env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    for command, shown in COMMAND.findall(text):
+        printed = subprocess.run(
+            command, shell=True, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        ).stdout
+        pattern = ".*".join(re.escape(part.strip()) for part in shown.split("..."))
+        assert re.fullmatch(pattern, printed.strip(), re.S), f"$ {command}\n{printed}"
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if FENCE.search(page.read_text())], ids=lambda page: page.name
+)
+def test_examples(page, tmp_path, monkeypatch):
+    shutil.copytree(ROOT / "configs", tmp_path / "configs")
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": "__main__"}
+    for language, title, text in FENCE.findall(page.read_text()):
+        if title:
+            Path(title).parent.mkdir(parents=True, exist_ok=True)
+            Path(title).write_text(text)
+        elif language == "python":
+            exec(compile(text, page.name, "exec", dont_inherit=True), namespace)
+        elif language == "console":
+            run_console(text)
+        else:
+            assert language in ("sh", "text"), f"nothing would check this {language} example"
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_within_the_project(page):
+    for link in re.findall(r"\]\((?!https://)([^)]+)\)", page.read_text()):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.exists(), link
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
