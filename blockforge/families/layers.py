@@ -95,7 +95,7 @@ def layers_of(family: Family, config: Mapping[str, Any], stack: str | None) -> l
     count = fields.required(family["layers"])
     if isinstance(count, bool) or count not in range(1, MAX_LAYERS + 1):
         read = fields.inputs(family["layers"])
-        raise BlockforgeError(f"the number of layers must be from 1 to {MAX_LAYERS}{read}")
+        raise BlockforgeError(f"the layer count must be a number from 1 to {MAX_LAYERS}{read}")
     return [_layer(family, Fields(config, family, number), number) for number in range(int(count))]
 
 

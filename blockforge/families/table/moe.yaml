@@ -321,7 +321,8 @@ laguna:
     mlp_layer_types: null, num_experts: 256, num_experts_per_tok: 8, moe_intermediate_size: 512,
     shared_expert_intermediate_size: 512, moe_routed_scaling_factor: 1.0,
     moe_router_logit_softcapping: 0.0, moe_apply_router_weight_on_input: false}
-# transformers adds 1e-6 to the sum that renormalizes the scores, which is below our tolerance.
+# transformers adds 1e-6 to the sum of the chosen scores. That exceeds 1e-5 of the result only where
+# the sum is under 0.1.
 lfm2_moe:
   like: mistral
   ffn: {activation: silu}
