@@ -1,5 +1,6 @@
 """Compiling an elementwise function, or its gradient, into one kernel."""
 
+import json
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -9,12 +10,9 @@ from numba import types
 from blockforge.kernels import expressions
 from blockforge.kernels.compiler import WIDTH, WORDS, compiled
 from blockforge.kernels.expressions import Expression, gradient
-from blockforge.kernels.vectors import FLOATS, INT, INTS, call, instruction, load_from, store_to
+from blockforge.kernels.vectors import CONSTANT, FLOATS, INT, INTS, call, instruction, load_from, store_to
 
 TASK_FLOATS = 4096
-
-# Steps name their operands by position: ("input", 0), ("constant", 0.5), ("fmul", 0, 1), ...
-Program = tuple[tuple[Any, ...], ...]
 
 _EMITTERS: dict[str, Callable[..., Any]] = {
     "fadd": lambda b, x, y: b.fadd(x, y, flags=["contract"]),
@@ -42,7 +40,8 @@ def backward_kernel(function: Callable[..., Any], arity: int) -> Any:
     return _kernel(arity + 1, [gradient(output, cotangent, x) or 0 for x in inputs])
 
 
-def _program(arity: int, outputs: list[Any]) -> Program:
+def _program(arity: int, outputs: list[Any]) -> str:
+    """The graph as text, which numba can cache. Steps name their operands by position."""
     steps: dict[tuple[Any, ...], int] = {}
     seen: dict[Expression, int] = {}
 
@@ -57,15 +56,16 @@ def _program(arity: int, outputs: list[Any]) -> Program:
         return seen[node]
 
     stores = [("output", arity + index, position(node)) for index, node in enumerate(outputs)]
-    return (*steps, *stores)
+    return json.dumps([*steps, *stores])
 
 
-def _emit(b: Any, program: Program, addresses: Any, offset: Any) -> None:
+@instruction(types.void, CONSTANT, WORDS, INT)
+def _apply(b: Any, program: str, addresses: Any, offset: Any) -> None:
     def address(index: int) -> Any:
         return b.add(b.load(b.gep(addresses, [offset.type(1 + index)])), offset)
 
     values: list[Any] = []
-    for name, *operands in program:
+    for name, *operands in json.loads(program):
         if name == "input":
             values.append(load_from(b, address(operands[0]), FLOATS))
         elif name == "constant":
@@ -79,13 +79,9 @@ def _emit(b: Any, program: Program, addresses: Any, offset: Any) -> None:
 def _kernel(arity: int, outputs: list[Any]) -> Any:
     program = _program(arity, outputs)
 
-    @instruction(types.void, WORDS, INT)
-    def apply(b: Any, addresses: Any, offset: Any) -> None:
-        _emit(b, program, addresses, offset)
-
     def elementwise(job: Any, task: int) -> None:
         start = task * TASK_FLOATS
         for index in range(start, min(start + TASK_FLOATS, job[0]), WIDTH):
-            apply(job, 4 * index)
+            _apply(program, job, 4 * index)
 
     return compiled(elementwise, program)

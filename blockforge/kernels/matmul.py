@@ -19,7 +19,7 @@ from blockforge.kernels.vectors import (
     splat,
     store,
     total,
-    weight_loader,
+    load_weights,
     write,
 )
 
@@ -45,7 +45,6 @@ def dot_kernel(format: Format) -> Any:
     """For a few tokens, stored as rows: each weight goes from memory straight into a sum."""
     dtype, quantized, bits = format.dtype, format.bits > 0, format.weight_bits
     step = format.group_size or WIDTH
-    weights = weight_loader(dtype, format.bits)
 
     def dot(job: Any, task: int) -> None:
         x, x_width, tokens, out, out_width = job[0], job[1], job[2], job[3], job[4]
@@ -74,10 +73,10 @@ def dot_kernel(format: Format) -> Any:
                     for part in range(step // WIDTH):
                         vector = group * (step // WIDTH) + part
                         v, at = load(row + _BYTES * vector), weight + vector * (WIDTH * bits // 8)
-                        a0 = multiply_add(weights(at + n0 * row_bytes, s0, b0), v, a0)
-                        a1 = multiply_add(weights(at + n1 * row_bytes, s1, b1), v, a1)
-                        a2 = multiply_add(weights(at + n2 * row_bytes, s2, b2), v, a2)
-                        a3 = multiply_add(weights(at + n3 * row_bytes, s3, b3), v, a3)
+                        a0 = multiply_add(load_weights(dtype, bits, at + n0 * row_bytes, s0, b0), v, a0)
+                        a1 = multiply_add(load_weights(dtype, bits, at + n1 * row_bytes, s1, b1), v, a1)
+                        a2 = multiply_add(load_weights(dtype, bits, at + n2 * row_bytes, s2, b2), v, a2)
+                        a3 = multiply_add(load_weights(dtype, bits, at + n3 * row_bytes, s3, b3), v, a3)
                 for n, value in (
                     (n0, total(a0)),
                     (n1, total(a1)),
@@ -102,16 +101,15 @@ def panel_kernel(format: Format, transposed: bool) -> Any:
     """
     dtype, quantized, bits = format.dtype, format.bits > 0, format.weight_bits
     group_size = format.group_size or 1
-    weights = weight_loader(dtype, format.bits)
     # The block keeps the weights' own orientation. Its rows are padded against cache conflicts.
     pitch = BLOCK_OUTPUTS if transposed else BLOCK_DEPTH + WIDTH
-    allocate = scratch(pitch * (BLOCK_DEPTH if transposed else BLOCK_OUTPUTS))
+    block_floats = pitch * (BLOCK_DEPTH if transposed else BLOCK_OUTPUTS)
     per_output, per_depth = (4, 4 * pitch) if transposed else (4 * pitch, 4)
 
     def panel(job: Any, task: int) -> None:
         x, x_width, tokens, out, out_width = job[0], job[1], job[2], job[3], job[4]
         weight, scales, biases, outputs, depth = job[5], job[6], job[7], job[8], job[9]
-        block, first = allocate(), task * job[12]
+        block, first = scratch(block_floats), task * job[12]
         count, panels = min(job[12], outputs - first), (tokens + WIDTH - 1) // WIDTH
         for n in range(first, first + count):
             bias = splat(read(job[11], job[10], n)) if job[10] else splat(0)
@@ -132,7 +130,7 @@ def panel_kernel(format: Format, transposed: bool) -> Any:
                         bias_ = read(dtype, biases, (start + c) // group_size)
                     at = weight + (start + c) * bits // 8
                     prefetch(at + 2 * stride * bits // 8)
-                    store(block + 4 * (r * pitch + c), weights(at, scale, bias_))
+                    store(block + 4 * (r * pitch + c), load_weights(dtype, bits, at, scale, bias_))
                 for c in range(whole, length):
                     write(FLOAT32, block, r * pitch + c, read(dtype, weight, start + c))
             for p in range(panels):

@@ -30,18 +30,27 @@ class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, numba_type, FLOATS)
 
 
-VECTOR = _VectorType("Vector")
+VECTOR, INT, FLOAT, CONSTANT = _VectorType("Vector"), types.int64, types.float32, object()
 
 
 def instruction(returns: Any, *takes: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Make `emit(builder, *values)`, which writes LLVM instructions, callable from a kernel."""
+    """Make `emit(builder, *values)`, which writes LLVM instructions, callable from a kernel.
+
+    An argument taken as CONSTANT reaches `emit` as a Python value.
+    """
 
     def wrap(emit: Callable[..., Any]) -> Any:
-        def typed(_context: Any, *_types: Any) -> Any:
-            return returns(*takes), lambda _context, builder, _, values: emit(builder, *values)
+        def typed(_context: Any, *given: Any) -> Any:
+            kinds = [g if t is CONSTANT else t for g, t in zip(given, takes, strict=True)]
+
+            def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+                pairs = zip(kinds, values, strict=True)
+                return emit(builder, *(getattr(kind, "literal_value", v) for kind, v in pairs))
+
+            return returns(*kinds), generate
 
         typed.__signature__ = signature(emit)  # type: ignore[attr-defined]
-        return intrinsic(typed)
+        return intrinsic(prefer_literal=True)(typed)
 
     return wrap
 
@@ -90,9 +99,6 @@ def _for_each_dtype(b: Any, dtype: Any, base: Any, index: Any, emit: Any) -> Non
     for known in (FLOAT32, BFLOAT16, FLOAT16):
         with b.if_then(b.icmp_signed("==", dtype, dtype.type(known))):
             emit(known, b.add(base, b.mul(index, index.type(4 if known == FLOAT32 else 2))))
-
-
-INT, FLOAT = types.int64, types.float32
 
 
 @instruction(FLOAT, INT, INT, INT)
@@ -154,39 +160,26 @@ def prefetch(b: Any, address: Any) -> None:
     call(b, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
 
 
-def scratch(floats: int) -> Any:
-    """An instruction that gives the address of this many floats on the thread's stack."""
-
-    @instruction(INT)
-    def allocate(b: Any) -> Any:
-        memory = cgutils.alloca_once(b, ir.ArrayType(FLOATS, floats // WIDTH))
-        return b.ptrtoint(memory, ir.IntType(64))
-
-    return allocate
+@instruction(INT, CONSTANT)
+def scratch(b: Any, floats: int) -> Any:
+    """The address of this many floats on the thread's stack."""
+    memory = cgutils.alloca_once(b, ir.ArrayType(FLOATS, floats // WIDTH))
+    return b.ptrtoint(memory, ir.IntType(64))
 
 
-def weight_loader(dtype: int, bits: int) -> Any:
-    """An instruction for WIDTH weights: (address, the group's scale, the group's bias).
-
-    With `bits`, they are codes packed from the low bit up, and stand for scale * code + bias.
-    """
-
-    @instruction(VECTOR, INT, FLOAT, FLOAT)
-    def load_weights(b: Any, address: Any, scale: Any, bias: Any) -> Any:
-        if not bits:
-            return _widened(b, address, dtype, lambda kind: ir.VectorType(kind, WIDTH))
-        if bits == 8:
-            codes = b.zext(load_from(b, address, ir.VectorType(ir.IntType(8), WIDTH)), INTS)
-        else:
-            # Eight codes fill `bits` bytes. Each lane shifts its own out of a copy of them.
-            word = ir.IntType(32 if bits <= 4 else 64)
-            starts = (b.add(address, address.type(i * bits)) for i in range(WIDTH // 8))
-            words = _spread(
-                b, [b.zext(load_from(b, a, ir.IntType(8 * bits)), word) for a in starts]
-            )
-            codes = b.lshr(words, words.type([i % 8 * bits for i in range(WIDTH)]))
-            codes = b.and_(b.trunc(codes, INTS), INTS(2**bits - 1))
-        operands = b.sitofp(codes, FLOATS), _spread(b, [scale]), _spread(b, [bias])
-        return call(b, f"llvm.fmuladd.v{WIDTH}f32", FLOATS, *operands)
-
-    return load_weights
+@instruction(VECTOR, CONSTANT, CONSTANT, INT, FLOAT, FLOAT)
+def load_weights(b: Any, dtype: int, bits: int, address: Any, scale: Any, bias: Any) -> Any:
+    """WIDTH weights. Up to 8 bits, they are packed from the low bit up: scale * code + bias."""
+    if bits > 8:
+        return _widened(b, address, dtype, lambda kind: ir.VectorType(kind, WIDTH))
+    if bits == 8:
+        codes = b.zext(load_from(b, address, ir.VectorType(ir.IntType(8), WIDTH)), INTS)
+    else:
+        # Eight codes fill `bits` bytes. Each lane shifts its own out of a copy of them.
+        word = ir.IntType(32 if bits <= 4 else 64)
+        starts = (b.add(address, address.type(i * bits)) for i in range(WIDTH // 8))
+        words = _spread(b, [b.zext(load_from(b, at, ir.IntType(8 * bits)), word) for at in starts])
+        codes = b.lshr(words, words.type([i % 8 * bits for i in range(WIDTH)]))
+        codes = b.and_(b.trunc(codes, INTS), INTS(2**bits - 1))
+    operands = b.sitofp(codes, FLOATS), _spread(b, [scale]), _spread(b, [bias])
+    return call(b, f"llvm.fmuladd.v{WIDTH}f32", FLOATS, *operands)

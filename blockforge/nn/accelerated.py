@@ -10,7 +10,8 @@ from typing import Any
 
 from blockforge.backend import mx, nn
 from blockforge.nn.copies import with_parameters
-from blockforge.nn.substitution import have_values, substitute, vjp_of
+from blockforge.nn.substitution import substitute, vjp_of
+from blockforge.nn.tracing import have_values, in_transform
 
 # Exact types, known to compute `x @ weight.T + bias`. A subclass may compute anything.
 KERNEL_LAYERS: set[type] = {nn.Linear, nn.QuantizedLinear}
@@ -37,7 +38,15 @@ def accelerated(
         return None
     # Read from the layers on each call, so that no weight can be stale.
     weights = [{name: layer[name] for name in _ARRAY_NAMES if name in layer} for layer in layers]
-    if not (kernels.supports(layers, weights, x, experts) and have_values([x, weights, experts])):
+    if not kernels.supports(layers, weights, x, experts):
+        return None
+
+    def forward(*_arguments: mx.array) -> list[mx.array]:
+        return [kernels.KernelCall(formula, layers, weights, x, experts).forward(dtype)]
+
+    if not in_transform():
+        return forward()[0]
+    if not have_values([x, weights, experts]):
         return None
     keys = [
         (i, name) for i, own in enumerate(weights) for name in own if own[name].dtype != mx.uint32
@@ -51,10 +60,6 @@ def accelerated(
 
     def in_mlx(x: mx.array, *floats: mx.array) -> list[mx.array]:
         return [plain(list(map(with_parameters, layers, rebound(floats))), x)]
-
-    def forward(x: mx.array, *floats: mx.array) -> list[mx.array]:
-        call = kernels.KernelCall(formula, layers, weights, x, experts)
-        return [call.forward(dtype or mx.result_type(x, *floats))]
 
     def backward(*arrays: mx.array) -> list[mx.array]:
         x, *floats, cotangent = arrays

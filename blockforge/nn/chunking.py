@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeVar
 from blockforge.backend import mx, nn, parameters_of, tree_flatten, tree_unflatten
 from blockforge.nn.copies import with_parameters
 from blockforge.nn.substitution import substitute, vjp_of
+from blockforge.nn.tracing import in_transform
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -31,20 +32,11 @@ def parts_of(x: mx.array, hidden_bytes_per_row: int) -> list[slice] | None:
     if mx.default_device() == mx.cpu:
         policy = ON_CPU
     else:
-        policy = ON_GPU if _started(mx.stop_gradient(x)) else TRANSFORMED_ON_GPU
+        policy = TRANSFORMED_ON_GPU if in_transform() else ON_GPU
     count = min(policy.most_parts, rows // policy.fewest_rows)
     if count < 2 or hidden_bytes < policy.fewest_hidden_bytes:
         return None
     return [slice(rows * index // count, rows * (index + 1) // count) for index in range(count)]
-
-
-def _started(*pending: mx.array) -> bool:
-    """Start computing. False under `grad`, `compile` and the like, where MLX refuses."""
-    try:
-        mx.async_eval(pending)
-    except ValueError:
-        return False
-    return True
 
 
 def in_parts(
@@ -114,7 +106,7 @@ class _Rows:
         """x, once the last part and `others` are done. MLX would run all parts side by side."""
         if self.last is None:
             return x
-        if not _started(self.whole, *others):
+        if in_transform():
             return _after(x, self.last, *others)
         mx.eval(self.whole, others)  # MLX allocates for work that it has only queued
         return x

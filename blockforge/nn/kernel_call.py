@@ -57,6 +57,7 @@ class KernelCall:
         experts: mx.array | None,
     ) -> None:
         self.formula, self.modules, self.weights, self.x = formula, modules, weights, x
+        mx.eval(x, weights, experts)
         self.borrowed: list[Any] = []  # keeps alive what the kernels hold addresses of
         self.widths = [own["weight"].shape[-2] for own in weights]
         self.layers = list(map(self._layer, modules, weights))
@@ -66,7 +67,10 @@ class KernelCall:
         if experts is not None:
             self._sort_rows(np.asarray(experts))
 
-    def forward(self, dtype: mx.Dtype) -> mx.array:
+    def forward(self, dtype: mx.Dtype | None) -> mx.array:
+        if dtype is None:
+            found = {array.dtype for own in self.weights for array in own.values()} - {mx.uint32}
+            dtype = self.x.dtype if found == {self.x.dtype} else mx.float32
         result = _allocate((*self.x.shape[:-1], self.widths[-1]), dtype)
         inputs, outputs = self._rows(self.x), self._rows(result)
         for layers, first, count in self._chunks():

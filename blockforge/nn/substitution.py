@@ -4,18 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from blockforge.backend import mx
+from blockforge.nn.tracing import have_values
 
 Arrays = Sequence[mx.array]
 Function = Callable[..., list[mx.array]]
-
-
-def have_values(arrays: object) -> bool:
-    """Evaluate a tree of arrays. False for the placeholders of `mx.compile` and `mx.vmap`."""
-    try:
-        mx.eval(arrays)
-    except ValueError:
-        return False
-    return True
 
 
 def vjp_of(function: Function, arity: int) -> Function:

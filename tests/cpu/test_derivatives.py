@@ -8,6 +8,7 @@ from nn.support import GATED, KINDS, MOE, assert_close
 import blockforge as bf
 from blockforge.nn.copies import with_parameters
 from blockforge.nn.ffn import FFN
+from blockforge.nn.tracing import in_transform
 
 
 def assert_same_as_plain_mlx(function, tolerance=1e-5):
@@ -66,6 +67,33 @@ def test_a_fused_gate_and_up():
     for x in (mx.random.normal((1, 32)), mx.random.normal((20, 32))):
         step = nn.value_and_grad(block, lambda x: mx.sin(block.forward(x)).sum())
         assert_same_as_plain_mlx(lambda x=x, step=step: step(x))
+
+
+def test_a_call_after_a_nested_gradient_keeps_the_outer_graph():
+    block, x = bf.build(GATED, dim=32), mx.random.normal((9, 32))
+
+    def with_penalty(weight, call):
+        slope = mx.grad(lambda x: call(x @ weight).sum())(x)
+        return slope.square().sum() + call(2 * x @ weight).square().sum()
+
+    def by_hand(x):
+        gate = block.gate_proj(x)
+        return block.down_proj(gate * mx.sigmoid(gate) * block.up_proj(x))
+
+    weight = mx.random.normal((32, 32))
+    assert_close(mx.grad(with_penalty)(weight, block), mx.grad(with_penalty)(weight, by_hand))
+
+
+def test_transforms_are_noticed_and_plain_calls_are_not():
+    seen, x = [], mx.ones(1)
+
+    def note(x):
+        seen.append(in_transform())
+        return x.sum()
+
+    in_transform()
+    note(x), mx.grad(note)(x), mx.jvp(note, [x], [x]), mx.vmap(note)(x), mx.compile(note)(x), note(x)
+    assert seen == [False, True, True, True, True, False]
 
 
 def transforms(block, x):

@@ -68,3 +68,14 @@ tempfile.TemporaryFile = refuse
 def test_without_numba_blocks_run_in_plain_mlx():
     script = "check(1); print('blockforge.kernels' in sys.modules)"
     assert run(script, before="import sys; sys.modules['numba'] = None") == "False"
+
+
+def test_a_second_process_compiles_nothing():
+    script = """
+from numba.core import event
+with event.install_recorder("numba:compile") as recorder:
+    check(1), check(20)
+print(len(recorder.buffer))
+"""
+    run(script)
+    assert run(script) == "0"

@@ -1,0 +1,67 @@
+"""Computing values now, where MLX may be recording a graph for `grad`, `compile` or `vmap`."""
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+from blockforge.backend import mx
+
+
+def in_transform() -> bool:
+    """Whether a transform may be recording. It errs only towards True."""
+    return _probe()()
+
+
+@cache
+def _probe() -> Callable[[], bool]:
+    # MLX has no such query. But a tracer that outlives its transform counts as a tracer again
+    # during any other, and a compiled function runs its Python each time it is given a tracer.
+    leaked: list[mx.array] = []
+    runs = 0
+
+    def leak(x: mx.array) -> mx.array:
+        leaked.append(-x)
+        return x
+
+    @mx.compile
+    def count(x: mx.array) -> mx.array:
+        nonlocal runs
+        runs += 1
+        return x
+
+    def probe() -> bool:
+        before = runs
+        count(leaked[0])
+        return runs != before
+
+    def check(x: mx.array) -> mx.array:
+        noticed.extend([probe(), probe()])
+        return x
+
+    noticed: list[bool] = []
+    mx.grad(leak)(mx.array(0.0))
+    mx.grad(check)(mx.array(0.0))
+    return probe if all(noticed) else lambda: True
+
+
+def have_values(arrays: Any) -> bool:
+    """Evaluate a tree of arrays during a transform. False for `compile`'s and `vmap`'s stand-ins.
+
+    After a nested `grad`, MLX forgets which arrays the outer one needs, and a plain `mx.eval` would
+    silently cut them from its graph. Within a vjp rule, it cuts nothing.
+    """
+    evaluated = False
+
+    def rule(_primal: mx.array, cotangent: mx.array, _output: mx.array) -> mx.array:
+        nonlocal evaluated
+        try:
+            mx.eval(arrays)
+        except ValueError:
+            return cotangent
+        evaluated = True
+        return cotangent
+
+    carrier: Any = mx.custom_function(lambda x: -x)
+    carrier.vjp(rule)
+    mx.grad(carrier)(mx.array(0.0))
+    return evaluated
