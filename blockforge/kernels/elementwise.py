@@ -10,7 +10,16 @@ from numba import types
 from blockforge.kernels import expressions
 from blockforge.kernels.compiler import WIDTH, WORDS, compiled
 from blockforge.kernels.expressions import Expression, gradient
-from blockforge.kernels.vectors import CONSTANT, FLOATS, INT, INTS, call, instruction, load_from, store_to
+from blockforge.kernels.vectors import (
+    CONSTANT,
+    FLOATS,
+    INT,
+    INTS,
+    call,
+    instruction,
+    load_from,
+    store_to,
+)
 
 TASK_FLOATS = 4096
 

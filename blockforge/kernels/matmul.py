@@ -36,8 +36,12 @@ class Format(NamedTuple):
     group_size: int = 0
 
     @property
+    def float_bytes(self) -> int:
+        return 4 if self.dtype == FLOAT32 else 2
+
+    @property
     def weight_bits(self) -> int:
-        return self.bits or (32 if self.dtype == FLOAT32 else 16)
+        return self.bits or 8 * self.float_bytes
 
 
 @cache
@@ -73,10 +77,18 @@ def dot_kernel(format: Format) -> Any:
                     for part in range(step // WIDTH):
                         vector = group * (step // WIDTH) + part
                         v, at = load(row + _BYTES * vector), weight + vector * (WIDTH * bits // 8)
-                        a0 = multiply_add(load_weights(dtype, bits, at + n0 * row_bytes, s0, b0), v, a0)
-                        a1 = multiply_add(load_weights(dtype, bits, at + n1 * row_bytes, s1, b1), v, a1)
-                        a2 = multiply_add(load_weights(dtype, bits, at + n2 * row_bytes, s2, b2), v, a2)
-                        a3 = multiply_add(load_weights(dtype, bits, at + n3 * row_bytes, s3, b3), v, a3)
+                        a0 = multiply_add(
+                            load_weights(dtype, bits, at + n0 * row_bytes, s0, b0), v, a0
+                        )
+                        a1 = multiply_add(
+                            load_weights(dtype, bits, at + n1 * row_bytes, s1, b1), v, a1
+                        )
+                        a2 = multiply_add(
+                            load_weights(dtype, bits, at + n2 * row_bytes, s2, b2), v, a2
+                        )
+                        a3 = multiply_add(
+                            load_weights(dtype, bits, at + n3 * row_bytes, s3, b3), v, a3
+                        )
                 for n, value in (
                     (n0, total(a0)),
                     (n1, total(a1)),

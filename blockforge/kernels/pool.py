@@ -1,4 +1,4 @@
-"""Running a job's tasks on our own threads.
+"""Running a program's jobs, one after another, on our own threads.
 
 Threads claim tasks one at a time, so a core that a neighbour keeps busy just takes fewer. An idle
 worker offers its core to others while it watches for the next job, and soon sleeps.
@@ -8,16 +8,22 @@ import ctypes
 import os
 import struct
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 
 from blockforge.kernels.compiler import compiled
-from blockforge.kernels.vectors import INT, instruction, load_from, read_integer
+from blockforge.kernels.vectors import INT, instruction, load_from, read_integer, write_integer
+
+# A job is a kernel's address, the number of tasks, and the kernel's arguments.
+JOB_WORDS = 16
+# An argument's bits from here up number the buffer that it is an offset into; 0 is none.
+BUFFER_SHIFT = 48
 
 # Byte offsets into the board that the threads share, on separate cache lines where they race.
-_UNCLAIMED, _JOB, _UNFINISHED, _SLEEPERS, _SEMAPHORE, _BOARD_SIZE = 0, 8, 128, 256, 384, 512
+_UNCLAIMED, _UNFINISHED, _SLEEPERS, _SEMAPHORE, _JOB, _BOARD_SIZE = 0, 128, 256, 384, 512, 1024
 _YIELDS_BEFORE_SLEEP = 1000
 
 _yield = types.ExternalFunction("sched_yield", types.int32())
@@ -48,34 +54,43 @@ def _do_task(b: Any, job: Any, task: Any) -> None:
     b.call(kernel, [b.add(job, _I64(16)), task])
 
 
-def _take_part(board: int, job: int) -> None:
-    """Post `job` and work until it is done or, given no job, work on others' for ever."""
-    if job:
-        tasks = read_integer(job + 8)
-        _swap(board + _JOB, job)
-        _swap(board + _UNFINISHED, tasks)
-        _swap(board + _UNCLAIMED, tasks)
-        for _ in range(min(tasks - 1, _peek(board + _SLEEPERS))):
-            _add(board + _SLEEPERS, -1)
-            _post(board + _SEMAPHORE)
-    idle = 0
-    while not job or _peek(board + _UNFINISHED):
-        left = _add(board + _UNCLAIMED, -1) if _peek(board + _UNCLAIMED) > 0 else 0
-        if left > 0:
-            claimed = _peek(board + _JOB)  # it can't change until this task is finished
-            _do_task(claimed, read_integer(claimed + 8) - left)
-            _add(board + _UNFINISHED, -1)
-            idle = 0
-        elif idle < _YIELDS_BEFORE_SLEEP:
-            idle += 1
-            _yield()
-        elif job:
-            _sleep(50)  # frees this core for a worker that was pushed off its own in mid-task
-        else:
-            _add(board + _SLEEPERS, 1)
-            while _wait(board + _SEMAPHORE):  # a signal woke it
-                pass
-            idle = 0
+def _take_part(board: int, program: int, jobs: int, buffers: int) -> None:
+    """Post each job and work until it is done or, given no program, work on others' for ever."""
+    job = board + _JOB
+    for number in range(max(jobs, 1)):
+        if program:
+            for word in range(JOB_WORDS):
+                value = read_integer(program + 8 * (number * JOB_WORDS + word))
+                buffer = value >> BUFFER_SHIFT
+                if word and buffer:
+                    value += read_integer(buffers + 8 * (buffer - 1)) - (buffer << BUFFER_SHIFT)
+                write_integer(job + 8 * word, value)
+            tasks = read_integer(job + 8)
+            if tasks == 1:
+                _do_task(job, 0)
+                continue
+            _swap(board + _UNFINISHED, tasks)
+            _swap(board + _UNCLAIMED, tasks)
+            for _ in range(min(tasks - 1, _peek(board + _SLEEPERS))):
+                _add(board + _SLEEPERS, -1)
+                _post(board + _SEMAPHORE)
+        idle = 0
+        while not program or _peek(board + _UNFINISHED):
+            left = _add(board + _UNCLAIMED, -1) if _peek(board + _UNCLAIMED) > 0 else 0
+            if left > 0:  # the job can't change until this task is finished
+                _do_task(job, read_integer(job + 8) - left)
+                _add(board + _UNFINISHED, -1)
+                idle = 0
+            elif idle < _YIELDS_BEFORE_SLEEP:
+                idle += 1
+                _yield()
+            elif program:
+                _sleep(50)  # frees this core for a worker that was pushed off its own in mid-task
+            else:
+                _add(board + _SLEEPERS, 1)
+                while _wait(board + _SEMAPHORE):  # a signal woke it
+                    pass
+                idle = 0
 
 
 def thread_count() -> int:
@@ -90,14 +105,14 @@ class _Pool:
         self.board = 0
 
     def start(self) -> None:
-        address = compiled(_take_part, signature=types.void(INT, INT)).address
-        self.take_part = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_char_p)(address)
+        address = compiled(_take_part, signature=types.void(INT, INT, INT, INT)).address
+        self.take_part = ctypes.CFUNCTYPE(None, *(ctypes.c_int64, ctypes.c_char_p) * 2)(address)
         libc = ctypes.CDLL(None)
         libc.calloc.restype = ctypes.c_void_p
         self.board = libc.calloc(1, _BOARD_SIZE)  # never freed: workers outlive the interpreter
         libc.sem_init(ctypes.c_void_p(self.board + _SEMAPHORE), 0, 0)
         for _ in range(thread_count() - 1):
-            arguments = (self.board, None)
+            arguments = (self.board, None, 0, None)
             threading.Thread(None, self.take_part, "blockforge", arguments, daemon=True).start()
 
 
@@ -105,10 +120,10 @@ _pool = _Pool()
 os.register_at_fork(after_in_child=lambda: _Pool.__init__(_pool))  # a child has no workers
 
 
-def run(kernel: Any, tasks: int, *arguments: int) -> None:
-    """Call `kernel(arguments, task)` for each task, and return when all are done."""
-    job = struct.pack(f"{len(arguments) + 2}q", kernel.address, tasks, *arguments)
+def run(jobs: bytes, buffers: Sequence[int]) -> None:
+    """Run the jobs on the buffers at these addresses."""
+    addresses = struct.pack(f"{len(buffers)}q", *buffers)
     with _pool.lock:  # one job already fills the cores, so other callers wait their turn
         if not _pool.board:
             _pool.start()
-        _pool.take_part(_pool.board, job)
+        _pool.take_part(_pool.board, jobs, len(jobs) // (8 * JOB_WORDS), addresses)

@@ -121,6 +121,11 @@ def read_integer(b: Any, address: Any) -> Any:
     return load_from(b, address, ir.IntType(64))
 
 
+@instruction(types.void, INT, INT)
+def write_integer(b: Any, address: Any, value: Any) -> None:
+    store_to(b, address, value)
+
+
 @instruction(VECTOR, INT)
 def load(b: Any, address: Any) -> Any:
     return load_from(b, address, FLOATS)

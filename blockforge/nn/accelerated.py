@@ -37,40 +37,63 @@ def accelerated(
     if not _worth_it(layers, x) or (kernels := _kernels()) is None:
         return None
     # Read from the layers on each call, so that no weight can be stale.
-    weights = [{name: layer[name] for name in _ARRAY_NAMES if name in layer} for layer in layers]
-    if not kernels.supports(layers, weights, x, experts):
+    weights = {
+        (index, name): layer[name]
+        for index, layer in enumerate(layers)
+        for name in _ARRAY_NAMES
+        if name in layer
+    }
+    shapes = tuple([(key, array.shape, array.dtype) for key, array in weights.items()])
+    packings = tuple(
+        [(la.group_size, la.bits, la.mode) if "scales" in la else None for la in layers]
+    )
+    call = kernels.call_for(
+        formula, shapes, packings, experts is not None, x.shape[-1], x.dtype, dtype
+    )
+    if call is None:
         return None
-
-    def forward(*_arguments: mx.array) -> list[mx.array]:
-        return [kernels.KernelCall(formula, layers, weights, x, experts).forward(dtype)]
-
     if not in_transform():
-        return forward()[0]
-    if not have_values([x, weights, experts]):
+        result: mx.array = call.forward(x, list(weights.values()), experts)
+        return result
+    if not have_values([x, list(weights.values()), experts]):
         return None
-    keys = [
-        (i, name) for i, own in enumerate(weights) for name in own if own[name].dtype != mx.uint32
-    ]
+    return _differentiable(call, plain, layers, weights, x, experts)
 
-    def rebound(floats: Sequence[mx.array]) -> list[dict[str, mx.array]]:
-        bound = [dict(own) for own in weights]
-        for (index, name), array in zip(keys, floats, strict=True):
-            bound[index][name] = array
-        return bound
+
+def _differentiable(
+    call: Any,
+    plain: Callable[[Sequence[nn.Module], mx.array], mx.array],
+    layers: Sequence[nn.Module],
+    weights: dict[tuple[int, str], mx.array],
+    x: mx.array,
+    experts: mx.array | None,
+) -> mx.array:
+    keys = [key for key, array in weights.items() if array.dtype != mx.uint32]
+    trained = tuple(
+        (index, name)
+        for index, name in keys
+        if name in ("weight", "bias") and name in layers[index].trainable_parameters()
+    )
+
+    def forward(x: mx.array, *_floats: mx.array) -> list[mx.array]:
+        return [call.forward(x, list(weights.values()), experts)]
 
     def in_mlx(x: mx.array, *floats: mx.array) -> list[mx.array]:
-        return [plain(list(map(with_parameters, layers, rebound(floats))), x)]
+        own: list[dict[str, mx.array]] = [{} for _ in layers]
+        for (index, name), array in (weights | dict(zip(keys, floats, strict=True))).items():
+            own[index][name] = array
+        return [plain(list(map(with_parameters, layers, own)), x)]
 
     def backward(*arrays: mx.array) -> list[mx.array]:
         x, *floats, cotangent = arrays
-        call = kernels.KernelCall(formula, layers, rebound(floats), x, experts)
-        x_gradient, gradients = call.backward(cotangent)
+        current = list((weights | dict(zip(keys, floats, strict=True))).values())
+        x_gradient, gradients = call.backward(x, current, experts, cotangent, trained)
         # Frozen weights get MLX's lazy gradients, which cost nothing unless they are asked for.
         lazy = cache(lambda: vjp_of(in_mlx, len(arrays) - 1)(*arrays))
-        found = (gradients[key] if key in gradients else lazy()[i] for i, key in enumerate(keys, 1))
+        found = (gradients[key] if key in trained else lazy()[i] for i, key in enumerate(keys, 1))
         return [x_gradient, *found]
 
-    arguments = [x, *[weights[index][name] for index, name in keys]]
+    arguments = [x, *(weights[key] for key in keys)]
     return substitute(forward, in_mlx, arguments, backward, needs_values=True)[0]
 
 

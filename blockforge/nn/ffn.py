@@ -1,7 +1,7 @@
 """The module that runs the FFN formula on its child layers, for dense blocks and experts alike."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from blockforge.backend import mx, nn
@@ -13,6 +13,11 @@ from blockforge.spec import DenseSpec
 
 # Below this many rows, sorting them by expert costs more than it saves.
 _SORT_FROM_ROWS = 64
+
+
+@cache  # the kernels know a formula that they have recorded by its identity
+def _formula_of(hidden: Hidden) -> Callable[..., Any]:
+    return partial(feed_forward, hidden)
 
 
 class FFN(nn.Module):
@@ -42,7 +47,7 @@ class FFN(nn.Module):
         layers = self._layers()
         if self.hidden.is_named and not ("dropout" in self and self.dropout.training):
             result = accelerated(
-                partial(feed_forward, self.hidden),
+                _formula_of(self.hidden),
                 partial(self._in_mlx, experts=experts),
                 layers,
                 x,

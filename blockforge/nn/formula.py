@@ -11,7 +11,7 @@ from blockforge.spec import DenseSpec, GatedSpec
 class Primitives(Protocol):
     def project(self, layer: Any, x: Any) -> Any: ...
 
-    def halves(self, x: Any) -> Sequence[Any]: ...
+    def project_halves(self, layer: Any, x: Any) -> Sequence[Any]: ...
 
     def elementwise(self, function: Any, *arrays: Any) -> Any: ...
 
@@ -50,7 +50,8 @@ class Hidden:
 def feed_forward(hidden: Hidden, ops: Primitives, layers: Sequence[Any], x: Any) -> Any:
     """Project in, activate, project out. A gated FFN with one input layer has the gate first."""
     *inputs, output = layers
-    branches: Sequence[Any] = [ops.project(layer, x) for layer in inputs]
-    if hidden.gated and len(branches) == 1:
-        branches = ops.halves(branches[0])
+    if hidden.gated and len(inputs) == 1:
+        branches = ops.project_halves(inputs[0], x)
+    else:
+        branches = [ops.project(layer, x) for layer in inputs]
     return ops.project(output, ops.elementwise(hidden, *branches))

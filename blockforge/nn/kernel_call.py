@@ -1,162 +1,188 @@
-"""One call of a formula on the CPU kernels: MLX's own memory, a chunk of tokens at a time."""
+"""Calling a formula on the CPU kernels: on MLX's own memory, a chunk of tokens at a time."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import lru_cache
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from blockforge.backend import mx, nn
+from blockforge.backend import mx
 from blockforge.errors import BlockforgeError
-from blockforge.kernels.arrays import Matrix, address_of, read_tokens, write_tokens
-from blockforge.kernels.compiler import HAS_FLOAT16, WIDTH
+from blockforge.kernels.compiler import HAS_FLOAT16
 from blockforge.kernels.matmul import Format
-from blockforge.kernels.primitives import FORWARD, Layer, Recording, chunks, lanes_for
+from blockforge.kernels.operands import Layer, Matrix
+from blockforge.kernels.program import GradientProgram, Program, address_of, buffer, chunks
 from blockforge.kernels.vectors import BFLOAT16, FLOAT16, FLOAT32
 
-_FORMATS = {mx.float32: Format(FLOAT32), mx.bfloat16: Format(BFLOAT16)}
-if HAS_FLOAT16:
-    _FORMATS[mx.float16] = Format(FLOAT16)
+_DTYPES = {mx.float32: FLOAT32, mx.bfloat16: BFLOAT16} | (
+    {mx.float16: FLOAT16} if HAS_FLOAT16 else {}
+)
+_ROW_NUMBERS, _INPUT, _OUTPUT, _COTANGENT, _FIRST_WEIGHT = range(5)
 
-Weights = dict[str, mx.array]
-
-
-def supports(
-    layers: Sequence[nn.Module], weights: Sequence[Weights], x: mx.array, experts: mx.array | None
-) -> bool:
-    """The kernels check no bounds, so arrays that don't fit together are left to MLX."""
-    axes = 2 if experts is None else 3
-    return x.dtype in _FORMATS and all(
-        own["weight"].ndim == axes and _is_readable(layer, own)
-        for layer, own in zip(layers, weights, strict=True)
-    )
+Key = tuple[int, str]  # a layer's position, and the name of one of its arrays
+Packing = tuple[int, int, str]
 
 
-def _is_readable(layer: nn.Module, own: Weights) -> bool:
-    weight, bias, scales = own["weight"], own.get("bias"), own.get("scales")
-    if bias is not None and (bias.shape != weight.shape[:-1] or bias.dtype not in _FORMATS):
-        return False
-    if scales is None:
-        return weight.dtype in _FORMATS
-    groups = (*weight.shape[:-1], weight.shape[-1] * 32 / layer.bits / layer.group_size)
-    return (
-        layer.mode == "affine"
-        and weight.dtype == mx.uint32
-        and scales.shape == own["biases"].shape == groups
-        and scales.dtype == own["biases"].dtype in _FORMATS
-    )
+class Signature(NamedTuple):
+    """All that a recorded program depends on, apart from the number of tokens."""
+
+    formula: Callable[..., Any]
+    weights: tuple[tuple[Key, tuple[int, ...], mx.Dtype], ...]
+    packings: tuple[Packing | None, ...]
+    has_experts: bool
+    width: int
+    dtype: mx.Dtype
+    result_dtype: mx.Dtype | None
+
+
+@lru_cache(256)
+def call_for(*fields: Any) -> "KernelCall | None":
+    """The call for a signature, or None if the kernels can't read it. They check no bounds."""
+    signature = Signature(*fields)
+    arrays = {key: (shape, dtype) for key, shape, dtype in signature.weights}
+    for index, packing in enumerate(signature.packings):
+        shape, dtype = arrays[index, "weight"]
+        bias_shape, bias_dtype = arrays.get((index, "bias"), (shape[:-1], mx.float32))
+        if packing:
+            group_size, bits, mode = packing
+            scales = arrays[index, "scales"]
+            groups = (*shape[:-1], shape[-1] * 32 / bits / group_size)
+            if (mode, dtype, scales[0]) != ("affine", mx.uint32, groups):
+                return None
+            dtype = scales[1] if arrays.get((index, "biases")) == scales else None
+        if not (
+            {signature.dtype, dtype, bias_dtype} <= _DTYPES.keys()
+            and bias_shape == shape[:-1]
+            and len(shape) == 2 + signature.has_experts
+            and shape[:-2] == arrays[0, "weight"][0][:-2]
+        ):
+            return None
+    return KernelCall(signature)
 
 
 class KernelCall:
-    def __init__(
-        self,
-        formula: Callable[..., Any],
-        modules: Sequence[nn.Module],
-        weights: Sequence[Weights],
-        x: mx.array,
-        experts: mx.array | None,
-    ) -> None:
-        self.formula, self.modules, self.weights, self.x = formula, modules, weights, x
-        mx.eval(x, weights, experts)
-        self.borrowed: list[Any] = []  # keeps alive what the kernels hold addresses of
-        self.widths = [own["weight"].shape[-2] for own in weights]
-        self.layers = list(map(self._layer, modules, weights))
-        # For each expert in use: its number, and its run of the rows once they are sorted.
-        self.runs = [(0, 0, x.size // x.shape[-1])]
-        self.row_numbers = 0
-        if experts is not None:
-            self._sort_rows(np.asarray(experts))
+    """`weights` are the arrays that the signature describes, in its order."""
 
-    def forward(self, dtype: mx.Dtype | None) -> mx.array:
-        if dtype is None:
-            found = {array.dtype for own in self.weights for array in own.values()} - {mx.uint32}
-            dtype = self.x.dtype if found == {self.x.dtype} else mx.float32
-        result = _allocate((*self.x.shape[:-1], self.widths[-1]), dtype)
-        inputs, outputs = self._rows(self.x), self._rows(result)
-        for layers, first, count in self._chunks():
-            x = read_tokens(inputs, lanes_for(count), first, count)
-            write_tokens(self.formula(FORWARD, layers, x), outputs, first)
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+        self.arrays = {key: (shape, dtype) for key, shape, dtype in signature.weights}
+        widths = [shape[-2] for (_, name), (shape, _) in self.arrays.items() if name == "weight"]
+        self.result_width, self.total_width = widths[-1], signature.width + sum(widths)
+        dtypes = {signature.dtype, *(dtype for _, dtype in self.arrays.values())} - {mx.uint32}
+        self.result_dtype = signature.result_dtype or mx.result_type(*dtypes)
+        self._program = lru_cache(512)(self._record)
+
+    def forward(
+        self, x: mx.array, weights: Sequence[mx.array], experts: mx.array | None
+    ) -> mx.array:
+        result = _allocate((*x.shape[:-1], self.result_width), self.result_dtype)
+        self._run(None, [x, result, result], weights, experts)
         return result
 
-    def backward(self, cotangent: mx.array) -> tuple[mx.array, dict[tuple[int, str], mx.array]]:
-        """The gradients of x and, by (layer, name), of the weights that are being trained."""
-        sums = {
-            (index, name): mx.zeros(self.weights[index][name].shape)
-            for index, module in enumerate(self.modules)
-            for name in module.trainable_parameters()
-            if name == "bias" or (name == "weight" and "scales" not in module)
-        }
-        mx.eval(sums)
-        for (index, name), array in sums.items():
-            gradient = self._matrix(array, 1 if name == "bias" else array.shape[-1])
-            self.layers[index] = self.layers[index]._replace(**{f"{name}_gradient": gradient})
-        x_gradient = _allocate(self.x.shape, self.x.dtype)
-        inputs, cotangents, outputs = map(self._rows, (self.x, cotangent, x_gradient))
-        for layers, first, count in self._chunks():
-            # Recomputing the hidden values of one chunk is what keeps the memory low.
-            recording, x = Recording(), read_tokens(inputs, WIDTH, first, count)
-            y = self.formula(recording, layers, x)
-            found = recording.backward(y, read_tokens(cotangents, WIDTH, first, count), x)
-            write_tokens(found, outputs, first)
-        return x_gradient, {
-            (index, name): array.astype(self.weights[index][name].dtype)
-            for (index, name), array in sums.items()
-        }
+    def backward(
+        self,
+        x: mx.array,
+        weights: Sequence[mx.array],
+        experts: mx.array | None,
+        cotangent: mx.array,
+        trained: tuple[Key, ...],
+    ) -> tuple[mx.array, dict[Key, mx.array]]:
+        """The gradients of x and of some weights. Each chunk's hidden values are computed again."""
+        sums = {key: mx.zeros(self.arrays[key][0]) for key in trained}
+        x_gradient = _allocate(x.shape, x.dtype)
+        rows = [x, x_gradient, cotangent.astype(self.result_dtype)]
+        self._run(trained, rows, [*weights, *sums.values()], experts)
+        return x_gradient, {key: total.astype(self.arrays[key][1]) for key, total in sums.items()}
 
-    def _chunks(self) -> Iterator[tuple[list[Layer], int, int]]:
-        for expert, start, rows in self.runs:
-            layers = self.layers
-            if self.row_numbers:
-                layers = [
-                    la.row_range(expert * n, n) for la, n in zip(layers, self.widths, strict=True)
-                ]
-            for first, count in chunks(start, rows, self.x.shape[-1] + sum(self.widths)):
-                yield layers, first, count
-
-    def _sort_rows(self, experts: Any) -> None:
-        stacked = min(len(own["weight"]) for own in self.weights)
-        order = np.argsort(experts, kind="stable")
-        if not 0 <= experts[order[0]] <= experts[order[-1]] < stacked:
-            raise BlockforgeError(f"an expert index is out of range: there are {stacked} experts")
-        self.row_numbers = self._address(order)
-        self.runs, start = [], 0
-        for expert, count in enumerate(np.bincount(experts.astype(np.intp)).tolist()):
-            if count:
-                self.runs.append((expert, start, count))
-                start += count
-
-    def _layer(self, module: nn.Module, own: Weights) -> Layer:
-        weight = own["weight"]
-        bias = self._matrix(own["bias"], 1) if "bias" in own else None
-        if "scales" not in own:
-            return Layer(self._matrix(weight, weight.shape[-1]), bias)
-        words = weight.shape[-1]
-        format = Format(_FORMATS[own["scales"].dtype].dtype, module.bits, module.group_size)
-        address, scales, biases = (self._address(own[n]) for n in ("weight", "scales", "biases"))
-        shape = (weight.size // words, words * 32 // module.bits)
-        return Layer(Matrix(address, *shape, format, scales, biases), bias)
-
-    def _rows(self, array: mx.array) -> Matrix:
-        return self._matrix(array, array.shape[-1], self.row_numbers)
-
-    def _matrix(self, array: mx.array, columns: int, row_numbers: int = 0) -> Matrix:
-        shape = (array.size // columns, columns)
-        return Matrix(self._address(array), *shape, _FORMATS[array.dtype], 0, 0, False, row_numbers)
-
-    def _address(self, array: Any) -> int:
+    def _run(
+        self,
+        trained: tuple[Key, ...] | None,
+        by_row: list[mx.array],
+        by_expert: Sequence[mx.array],
+        experts: mx.array | None,
+    ) -> None:
+        arrays, rows = [*by_row, *by_expert], by_row[0].size // self.signature.width
+        mx.eval(arrays)
         try:
-            address = address_of(array)
-        except (BufferError, TypeError):  # not row-contiguous
-            array = mx.contiguous(array)
-            address = address_of(array)
-        self.borrowed.append(array)
-        return address
+            addresses = list(map(address_of, arrays))
+        except (BufferError, TypeError):  # some are not row-contiguous
+            arrays = [a if memoryview(a).c_contiguous else mx.contiguous(a) for a in arrays]
+            addresses = list(map(address_of, arrays))
+        tokens, stacks = addresses[:3], addresses[3:]
+        if experts is None:
+            for first, count in chunks(rows, self.total_width):
+                if first:
+                    pairs = zip(addresses, by_row, strict=False)
+                    tokens = [at + first * array.nbytes // rows for at, array in pairs]
+                self._program(count, trained).run([0, *tokens, *stacks])
+            return
+        numbers = np.asarray(experts)
+        order, strides = np.argsort(numbers, kind="stable"), [a.nbytes // len(a) for a in by_expert]
+        for expert, start, run_rows in _runs(numbers, len(by_expert[0])):
+            own = [at + expert * stride for at, stride in zip(stacks, strides, strict=True)]
+            for first, count in chunks(run_rows, self.total_width):
+                row_numbers = address_of(order) + 8 * (start + first)
+                self._program(count, trained).run([row_numbers, *tokens, *own])
+
+    def _record(self, count: int, trained: tuple[Key, ...] | None) -> Program:
+        signature = self.signature
+        program = Program() if trained is None else GradientProgram()
+        layers = [self._layer(index, trained or ()) for index in range(len(signature.packings))]
+
+        def rows(index: int, width: int, dtype: mx.Dtype) -> Matrix:
+            numbers = buffer(_ROW_NUMBERS) if signature.has_experts else 0
+            return Matrix(buffer(index), count, width, Format(_DTYPES[dtype]), row_numbers=numbers)
+
+        like_x = (signature.width, signature.dtype)
+        like_result = (self.result_width, self.result_dtype)
+        x = program.read(rows(_INPUT, *like_x), count)
+        y = signature.formula(program, layers, x)
+        if isinstance(program, GradientProgram):
+            cotangent = program.read(rows(_COTANGENT, *like_result), count)
+            program.write(program.backward(y, cotangent, x), rows(_OUTPUT, *like_x))
+        else:
+            program.write(y, rows(_OUTPUT, *like_result))
+        return program
+
+    def _layer(self, index: int, trained: tuple[Key, ...]) -> Layer:
+        keys = [*self.arrays, *((i, f"{name}_gradient") for i, name in trained)]
+        at = {name: buffer(_FIRST_WEIGHT + n) for n, (i, name) in enumerate(keys) if i == index}
+        outputs, inputs = self.arrays[index, "weight"][0][-2:]
+
+        def floats(name: str, columns: int) -> Matrix | None:
+            _, dtype = self.arrays.get((index, name), ((), mx.float32))
+            return (
+                Matrix(at[name], outputs, columns, Format(_DTYPES[dtype])) if name in at else None
+            )
+
+        if packing := self.signature.packings[index]:
+            group_size, bits, _ = packing
+            format = Format(_DTYPES[self.arrays[index, "scales"][1]], bits, group_size)
+            inputs = inputs * 32 // bits
+        else:
+            format = Format(_DTYPES[self.arrays[index, "weight"][1]])
+        weight = Matrix(
+            at["weight"], outputs, inputs, format, at.get("scales", 0), at.get("biases", 0)
+        )
+        return Layer(
+            weight, floats("bias", 1), floats("weight_gradient", inputs), floats("bias_gradient", 1)
+        )
+
+
+def _runs(numbers: Any, experts: int) -> Iterator[tuple[int, int, int]]:
+    """Each expert in use, with the start and length of its rows once they are sorted."""
+    if numbers.min() < 0 or numbers.max() >= experts:
+        raise BlockforgeError(f"an expert's index is out of range: there are {experts} experts")
+    start = 0
+    for expert, count in enumerate(np.bincount(numbers.astype(np.intp)).tolist()):
+        if count:
+            yield expert, start, count
+            start += count
 
 
 def _allocate(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
     """An array for the kernels to fill."""
-    if prod(shape) <= 2**14:  # a small copy is quicker than waiting for MLX's own thread
-        return mx.array(np.zeros(shape, np.float32), dtype)
-    array = mx.zeros(shape, dtype)
-    mx.eval(array)
-    return array
+    if prod(shape) <= 2**15:  # a small copy is quicker than waiting for MLX's own thread
+        return mx.array(np.zeros(shape, np.uint8), dtype)
+    return mx.zeros(shape, dtype)

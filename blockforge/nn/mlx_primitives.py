@@ -11,8 +11,8 @@ def project(layer: Callable[[mx.array], mx.array], x: mx.array) -> mx.array:
     return layer(x)
 
 
-def halves(x: mx.array) -> Sequence[mx.array]:
-    return list(mx.split(x, 2, axis=-1))
+def project_halves(layer: Callable[[mx.array], mx.array], x: mx.array) -> Sequence[mx.array]:
+    return list(mx.split(layer(x), 2, axis=-1))
 
 
 def elementwise(function: Hidden, *arrays: mx.array) -> mx.array:

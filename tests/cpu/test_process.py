@@ -61,7 +61,7 @@ import tempfile
 def refuse(*args, **kwargs): raise PermissionError
 tempfile.TemporaryFile = refuse
 """
-    script = "check(1); import blockforge.kernels.arrays as a; print(a._copy_kernel().cache_hits)"
+    script = "check(1); import blockforge.kernels.operands as o; print(o.copy_kernel().cache_hits)"
     assert run(script, before=refuse) == "0"
 
 

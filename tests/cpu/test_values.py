@@ -119,15 +119,16 @@ def test_every_16_bit_value_passes_through_unchanged(dtype):
         ("sigmoid", lambda x: 1 / (1 + math.exp(-x)), 86),
     ],
 )
-def test_the_functions_are_good_to_a_few_last_bits(name, exact, reach, monkeypatch):
-    from blockforge.kernels.arrays import Tokens
-    from blockforge.kernels.primitives import FORWARD
+def test_the_functions_are_good_to_a_few_last_bits(name, exact, reach):
+    from blockforge.kernels.matmul import Format
+    from blockforge.kernels.operands import Matrix
+    from blockforge.kernels.program import Program, address_of, buffer
 
     x = np.geomspace(1e-30, reach, 20_000, dtype=np.float32)
     x = np.concatenate([x, -x, np.linspace(-6, 6, 20_000, dtype=np.float32)])
-    tokens = Tokens(1, len(x), 1)
-    tokens.features().flat = x
-    y = FORWARD.elementwise(lambda f, x: getattr(f, name)(x), tokens).features().ravel()
+    y, program, row = x.copy(), Program(), Matrix(buffer(0), 1, len(x), Format(0))
+    program.write(program.elementwise(lambda f, x: getattr(f, name)(x), program.read(row, 1)), row)
+    program.run([address_of(y)])
     np.testing.assert_allclose(y, [exact(value) for value in x.tolist()], rtol=5e-7)
 
 

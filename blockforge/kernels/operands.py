@@ -1,0 +1,102 @@
+"""What a program works on: the caller's matrices, and float32 working copies of tokens."""
+
+from functools import cache
+from typing import Any, NamedTuple, Self
+
+from blockforge.kernels.compiler import compiled
+from blockforge.kernels.matmul import TILE, Format
+from blockforge.kernels.vectors import FLOAT32, read, read_integer, write
+
+
+class Matrix(NamedTuple):
+    """A row-major matrix, or the transpose of one."""
+
+    address: int
+    rows: int
+    columns: int
+    format: Format
+    scales: int = 0
+    biases: int = 0
+    transposed: bool = False
+    row_numbers: int = 0  # the address of an int64 for each row, to gather or scatter by
+
+    @property
+    def T(self) -> Self:
+        return self._replace(rows=self.columns, columns=self.rows, transposed=not self.transposed)
+
+    def half(self, index: int) -> Self:
+        """The first or second half of the rows."""
+        rows, format = self.rows // 2, self.format
+        skipped = index * rows * self.columns
+        groups = format.group_size and skipped // format.group_size * format.float_bytes
+        address = self.address + skipped * format.weight_bits // 8
+        scales, biases = self.scales + groups, self.biases + groups
+        return self._replace(address=address, rows=rows, scales=scales, biases=biases)
+
+
+class Layer(NamedTuple):
+    """A weight (outputs, inputs) and a bias (outputs, 1), and where their gradients add up."""
+
+    weight: Matrix
+    bias: Matrix | None = None
+    weight_gradient: Matrix | None = None
+    bias_gradient: Matrix | None = None
+
+    def half(self, index: int) -> "Layer":
+        return Layer(self.weight.half(index), *(part and part.half(index) for part in self[1:]))
+
+
+class Tokens(NamedTuple):
+    """Activations as [panel][feature][lane], with `lanes` tokens side by side in each panel.
+
+    One lane makes plain rows. The features are padded to whole tiles, and the tokens to whole
+    panels. Padding is computed along with the rest, and never reaches a result.
+    """
+
+    address: int
+    rows: int
+    width: int
+    lanes: int
+
+    @property
+    def padded_width(self) -> int:
+        return -(-self.width // TILE) * TILE
+
+    @property
+    def panels(self) -> int:
+        return -(-self.rows // self.lanes)
+
+    @property
+    def size(self) -> int:
+        return self.panels * self.padded_width * self.lanes
+
+
+READ, WRITE, ADD = range(3)
+
+
+@cache
+def copy_kernel() -> Any:
+    """Its arguments: the direction, the fields of `Tokens`, and the matrix as `Program` gives it."""
+
+    def copy(job: Any, task: int) -> None:
+        direction, count, width, lanes = job[0], job[2], job[3], job[4]
+        matrix, dtype, row_stride, stride, row_numbers = job[6], job[7], job[8], job[9], job[10]
+        panel = job[1] + 4 * task * job[5] * lanes
+        for start in range(0, width, 128):  # so that this part of the panel stays in the cache
+            for lane in range(lanes):
+                # Spare lanes repeat the last token: leftover memory could hold slow subnormals.
+                token = task * lanes + lane
+                row = job[11] + min(token, count - 1)
+                origin = row_stride * (read_integer(row_numbers + 8 * row) if row_numbers else row)
+                if direction == READ:
+                    for k in range(start, min(start + 128, width)):
+                        value = read(dtype, matrix, origin + k * stride)
+                        write(FLOAT32, panel, k * lanes + lane, value)
+                elif token < count:
+                    for k in range(start, min(start + 128, width)):
+                        value = read(FLOAT32, panel, k * lanes + lane)
+                        if direction == ADD:
+                            value += read(dtype, matrix, origin + k * stride)
+                        write(dtype, matrix, origin + k * stride, value)
+
+    return compiled(copy)
