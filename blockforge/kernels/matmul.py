@@ -45,63 +45,58 @@ class Format(NamedTuple):
 
 
 @cache
-def dot_kernel(format: Format) -> Any:
-    """For a few tokens, stored as rows: each weight goes from memory straight into a sum."""
+def dot_kernel(format: Format, in_pairs: bool) -> Any:
+    """For a few tokens, stored as rows: each weight goes from memory straight into a sum.
+
+    It takes two outputs at a time and, `in_pairs`, two tokens.
+    """
     dtype, quantized, bits = format.dtype, format.bits > 0, format.weight_bits
     step = format.group_size or WIDTH
+    step_bytes, together = step * bits // 8, 1 + in_pairs
 
     def dot(job: Any, task: int) -> None:
         x, x_width, tokens, out, out_width = job[0], job[1], job[2], job[3], job[4]
         weight, scales, biases, outputs, depth = job[5], job[6], job[7], job[8], job[9]
         groups, row_bytes = depth // step, depth * bits // 8
-        for n0 in range(task * job[12], min((task + 1) * job[12], outputs), 4):
-            n1, n2, n3 = (
-                min(n0 + 1, outputs - 1),
-                min(n0 + 2, outputs - 1),
-                min(n0 + 3, outputs - 1),
-            )
-            for token in range(tokens):
-                row = x + 4 * token * x_width
-                a0 = a1 = a2 = a3 = splat(0)
-                s0 = s1 = s2 = s3 = b0 = b1 = b2 = b3 = total(a0)
-                for group in range(groups):
-                    if quantized:
-                        s0 = read(dtype, scales, n0 * groups + group)
-                        s1 = read(dtype, scales, n1 * groups + group)
-                        s2 = read(dtype, scales, n2 * groups + group)
-                        s3 = read(dtype, scales, n3 * groups + group)
-                        b0 = read(dtype, biases, n0 * groups + group)
-                        b1 = read(dtype, biases, n1 * groups + group)
-                        b2 = read(dtype, biases, n2 * groups + group)
-                        b3 = read(dtype, biases, n3 * groups + group)
-                    for part in range(step // WIDTH):
-                        vector = group * (step // WIDTH) + part
-                        v, at = load(row + _BYTES * vector), weight + vector * (WIDTH * bits // 8)
-                        a0 = multiply_add(
-                            load_weights(dtype, bits, at + n0 * row_bytes, s0, b0), v, a0
-                        )
-                        a1 = multiply_add(
-                            load_weights(dtype, bits, at + n1 * row_bytes, s1, b1), v, a1
-                        )
-                        a2 = multiply_add(
-                            load_weights(dtype, bits, at + n2 * row_bytes, s2, b2), v, a2
-                        )
-                        a3 = multiply_add(
-                            load_weights(dtype, bits, at + n3 * row_bytes, s3, b3), v, a3
-                        )
-                for n, value in (
-                    (n0, total(a0)),
-                    (n1, total(a1)),
-                    (n2, total(a2)),
-                    (n3, total(a3)),
-                ):
-                    for k in range(groups * step, depth):
-                        value += read(dtype, weight, n * depth + k) * read(FLOAT32, row, k)
-                    if job[10]:
-                        value += read(job[11], job[10], n)
-                    write(FLOAT32, out, token * out_width + n, value)
 
-    return compiled(dot, format)
+        def add_group(sums: Any, n: int, group: int, x0: int, x1: int) -> Any:
+            first, second = sums
+            scale = bias = total(splat(0))
+            if quantized:
+                scale = read(dtype, scales, n * groups + group)
+                bias = read(dtype, biases, n * groups + group)
+            for part in range(step // WIDTH):
+                at = weight + n * row_bytes + group * step_bytes + part * (WIDTH * bits // 8)
+                w, k = load_weights(dtype, bits, at, scale, bias), 4 * (group * step + part * WIDTH)
+                first = multiply_add(w, load(x0 + k), first)
+                if in_pairs:
+                    second = multiply_add(w, load(x1 + k), second)
+            return first, second
+
+        def finish(sums: Any, n: int, token: int) -> None:
+            value = total(sums)
+            for k in range(groups * step, depth):
+                value += read(dtype, weight, n * depth + k) * read(FLOAT32, x, token * x_width + k)
+            if job[10]:
+                value += read(job[11], job[10], n)
+            write(FLOAT32, out, token * out_width + n, value)
+
+        # One row from each half of the task, so that memory is read in two unbroken streams.
+        start, stop = task * job[12], min((task + 1) * job[12], outputs)
+        half = (stop - start + 1) // 2
+        for n0 in range(start, start + half):
+            n1 = min(n0 + half, stop - 1)
+            for t0 in range(0, tokens, together):
+                t1 = min(t0 + 1, tokens - 1)
+                x0, x1 = x + 4 * t0 * x_width, x + 4 * t1 * x_width
+                a = b = (splat(0), splat(0))
+                for group in range(groups):
+                    a, b = add_group(a, n0, group, x0, x1), add_group(b, n1, group, x0, x1)
+                for n, sums in ((n0, a), (n1, b)):
+                    for index in range(together):
+                        finish(sums[index], n, t1 if index else t0)
+
+    return compiled(dot, (format, in_pairs))
 
 
 @cache
@@ -141,7 +136,6 @@ def panel_kernel(format: Format, transposed: bool) -> Any:
                         scale = read(dtype, scales, (start + c) // group_size)
                         bias_ = read(dtype, biases, (start + c) // group_size)
                     at = weight + (start + c) * bits // 8
-                    prefetch(at + 2 * stride * bits // 8)
                     store(block + 4 * (r * pitch + c), load_weights(dtype, bits, at, scale, bias_))
                 for c in range(whole, length):
                     write(FLOAT32, block, r * pitch + c, read(dtype, weight, start + c))
@@ -150,7 +144,10 @@ def panel_kernel(format: Format, transposed: bool) -> Any:
                 for n in range(0, count, TILE):
                     ws = block + n * per_output
                     a0 = a1 = a2 = a3 = a4 = a5 = splat(0)
+                    ahead = weight + (origin + BLOCK_DEPTH + n * stride) * bits // 8
                     for k in range(deep):
+                        if p == 0 and not transposed:  # these rows of the next block
+                            prefetch(ahead + (k & 7) * (stride * bits // 8) + (k >> 3) * bits)
                         v, w = load(xs + _BYTES * k), ws + k * per_depth
                         a0 = multiply_add(load_splat(w), v, a0)
                         a1 = multiply_add(load_splat(w + per_output), v, a1)

@@ -9,6 +9,7 @@ import os
 import struct
 import threading
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from llvmlite import ir
@@ -93,6 +94,7 @@ def _take_part(board: int, program: int, jobs: int, buffers: int) -> None:
                 idle = 0
 
 
+@cache
 def thread_count() -> int:
     cores = len(os.sched_getaffinity(0))
     asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()

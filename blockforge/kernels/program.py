@@ -15,11 +15,11 @@ from blockforge.errors import BlockforgeError
 from blockforge.kernels import pool
 from blockforge.kernels.compiler import WIDTH
 from blockforge.kernels.elementwise import TASK_FLOATS, backward_kernel, forward_kernel
-from blockforge.kernels.matmul import BLOCK_OUTPUTS, Format, dot_kernel, panel_kernel
+from blockforge.kernels.matmul import BLOCK_OUTPUTS, TILE, Format, dot_kernel, panel_kernel
 from blockforge.kernels.operands import ADD, READ, WRITE, Layer, Matrix, Tokens, copy_kernel
 from blockforge.kernels.vectors import FLOAT32
 
-_DOT_TASK_WEIGHTS = 2**16
+_DOT_TASK_WEIGHTS = 2**18
 _CHUNK_FLOATS = 6 * 2**20
 
 
@@ -47,7 +47,7 @@ def chunks(rows: int, width: int) -> Iterator[tuple[int, int]]:
 class Program:
     """For inference: `elementwise` overwrites its first argument."""
 
-    most_tokens_as_rows = 6
+    most_tokens_as_rows = 8
 
     def __init__(self) -> None:
         self.jobs = b""
@@ -71,10 +71,12 @@ class Program:
         _require_same_width(x.width, weight.columns)
         y = self._allocate(x.rows, weight.rows, x.lanes)
         if x.lanes == 1:
-            kernel = dot_kernel(weight.format)
-            per_task = -(-_DOT_TASK_WEIGHTS // (4 * x.width)) * 4
+            kernel = dot_kernel(weight.format, x.rows > 1)
+            per_task = _even_share(weight.rows, max(_DOT_TASK_WEIGHTS // x.width, 2), 2)
         else:
-            kernel, per_task = panel_kernel(weight.format, weight.transposed), BLOCK_OUTPUTS
+            kernel = panel_kernel(weight.format, weight.transposed)
+            unit = BLOCK_OUTPUTS if weight.transposed else TILE  # whole vectors of a stored row
+            per_task = _even_share(weight.rows, BLOCK_OUTPUTS, unit)
         self._add_job(
             kernel,
             -(-weight.rows // per_task),
@@ -175,6 +177,12 @@ class GradientProgram(Program):
         matrix = Matrix(address, tokens.rows, tokens.width, Format(FLOAT32))
         self.write(tokens, matrix)
         return matrix
+
+
+def _even_share(count: int, most: int, unit: int) -> int:
+    """About `most` items at most, in whole units, such that each thread gets as many tasks."""
+    tasks = -(-count // (most * pool.thread_count())) * pool.thread_count()
+    return -(-count // (tasks * unit)) * unit
 
 
 def _sum(_functions: Any, a: Any, b: Any) -> Any:
