@@ -23,8 +23,11 @@ ON_GPU = Policy(64 * 2**20, 1024, 8)  # smaller parts leave it partly idle
 TRANSFORMED_ON_GPU = Policy(2 * 2**30, 4096, 8)
 
 
-def parts_of(x: mx.array, hidden_bytes_per_row: int) -> list[slice] | None:
-    """The rows of each part of x, or None where the whole is small enough."""
+def parts_of(x: mx.array, hidden_bytes_per_row: int, spread: int = 1) -> list[slice] | None:
+    """The rows of each part of x, or None where the whole is small enough.
+
+    Parts are `spread` times as long where their rows spread over that many matrices.
+    """
     rows = x.size // x.shape[-1]
     hidden_bytes = rows * hidden_bytes_per_row
     if hidden_bytes < ON_CPU.fewest_hidden_bytes:
@@ -33,7 +36,7 @@ def parts_of(x: mx.array, hidden_bytes_per_row: int) -> list[slice] | None:
         policy = ON_CPU
     else:
         policy = TRANSFORMED_ON_GPU if in_transform() else ON_GPU
-    count = min(policy.most_parts, rows // policy.fewest_rows)
+    count = min(policy.most_parts, rows // (spread * policy.fewest_rows))
     if count < 2 or hidden_bytes < policy.fewest_hidden_bytes:
         return None
     return [slice(rows * index // count, rows * (index + 1) // count) for index in range(count)]
@@ -46,7 +49,7 @@ def in_parts(
     parts: list[slice],
     recompute: bool,
 ) -> mx.array:
-    """`function(module, x[part], part)` for each part, joined.
+    """`function(module, rows[part], part)` for each part of the rows of x, joined.
 
     With `recompute`, a gradient computes each part's hidden values again instead of keeping them.
     """
@@ -82,10 +85,10 @@ def in_parts(
             sums = [a + b for a, b in zip(sums, terms, strict=True)] if sums else terms
         return [x_gradient.whole, *sums]
 
-    arguments = [x, *floats.values()]
-    if not recompute:
-        return forward(*arguments)[0]
-    return substitute(forward, on(slice(None)), arguments, backward)[0]
+    arguments = [x.reshape(-1, x.shape[-1]), *floats.values()]
+    whole = on(slice(None))
+    (y,) = substitute(forward, whole, arguments, backward) if recompute else forward(*arguments)
+    return y.reshape(*x.shape[:-1], -1)
 
 
 class _Rows:

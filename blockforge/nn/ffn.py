@@ -63,9 +63,7 @@ class FFN(nn.Module):
         def one_part(ffn: FFN, x: mx.array, part: slice) -> mx.array:
             return ffn._in_mlx(ffn._layers(), x, None if experts is None else experts[part])
 
-        rows = x.reshape(-1, x.shape[-1])
-        result = in_parts(one_part, self, rows, parts, self._is_repeatable())
-        return result.reshape(*x.shape[:-1], -1)
+        return in_parts(one_part, self, x, parts, self._is_repeatable())
 
     def _layers(self) -> list[nn.Module]:
         return [self[name] for name in self.layer_names]

@@ -3,8 +3,10 @@
 from blockforge.backend import mx
 from blockforge.nn import routing
 from blockforge.nn.block import Block, reset_children
+from blockforge.nn.chunking import in_parts, parts_of
 from blockforge.nn.ffn import FFN
 from blockforge.nn.layers import ExpertLinear, Router
+from blockforge.nn.tracing import in_transform
 from blockforge.spec import MoESpec
 
 
@@ -49,6 +51,16 @@ class MoE(Block):
             self.shared_gate = Router(projections["shared_gate"])
 
     def __call__(self, x: mx.array) -> mx.array:
+        self.check_input(x)
+        spec = self._declared
+        # Each token is held `top_k` times over, going into the experts and coming out.
+        bytes_per_token = 2 * spec.top_k * x.shape[-1] * x.itemsize
+        parts = parts_of(x, bytes_per_token, spread=spec.num_experts // spec.top_k)
+        if parts is None or in_transform():  # a gradient needs those copies anyway
+            return self._mix(x)
+        return in_parts(lambda moe, rows, _: moe._mix(rows), self, x, parts, recompute=False)
+
+    def _mix(self, x: mx.array) -> mx.array:
         indices, weights = self.route(x)
         if self._declared.weight_on == "input":
             scaled = x[..., None, :] * weights[..., None].astype(x.dtype)
