@@ -1,5 +1,7 @@
 """From a parser's tokens to a tree, within the limits and with no recursion on the way in."""
 
+from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 
 from blockforge.config.tree import Duplicate, ListNode, MapNode, Node, Unreadable, entries
@@ -9,8 +11,15 @@ MAX_DEPTH = 100
 MAX_VALUES = 2_000_000
 MERGE_KEY = "<<"
 TOO_DEEP = f"nesting is past the limit of {MAX_DEPTH} levels"
+TOO_MANY = f"the file is past the limit of {MAX_VALUES:,} keys, values and brackets"
 
 _Key = tuple[str, int, int]
+
+
+def refuse_too_many(text: str, tokens: Iterator[Any]) -> None:
+    """Count a long text's tokens in C first, as building that many takes several times as long."""
+    if len(text) > MAX_VALUES and next(islice(tokens, MAX_VALUES, None), None):
+        raise Unreadable("limit", TOO_MANY)
 
 
 class TreeBuilder:
@@ -34,8 +43,7 @@ class TreeBuilder:
     def add(self, value: Any, text: str, start: int, end: int) -> None:
         self._values += 1
         if self._values > MAX_VALUES:
-            message = f"the file is past the limit of {MAX_VALUES:,} keys and values"
-            raise Unreadable("limit", f"{message}, counting each alias in full", start)
+            raise Unreadable("limit", f"{TOO_MANY}, counting each alias in full", start)
         node = self._node
         if isinstance(node, ListNode):
             node.append(value)
@@ -55,6 +63,7 @@ class TreeBuilder:
         self._node, self._key = node, None
 
     def close(self) -> None:
+        self._values += 1
         if self._merges and isinstance(self._node, MapNode) and MERGE_KEY in self._node:
             _merge(self._node)
         if self._outer:  # JSON's tokens come here before its syntax is checked
@@ -78,11 +87,11 @@ class TreeBuilder:
             raise Unreadable("limit", TOO_DEEP, start)
 
     def _extent(self, node: Any) -> tuple[int, int]:
-        """The number of keys and values in a finished node, and its depth."""
+        """The number of keys, values and brackets in a finished node, and its depth."""
         if not isinstance(node, Node):
             return 1, 0
         if id(node) not in self._extents:
-            size, depth = 1 + (len(node) if isinstance(node, MapNode) else 0), 0
+            size, depth = 2 + (len(node) if isinstance(node, MapNode) else 0), 0
             replaced = [one.value for one in getattr(node, "duplicates", ())]
             for child in (*(value for _, value in entries(node)), *replaced):
                 child_size, child_depth = self._extent(child)

@@ -4,8 +4,6 @@ import json
 import re
 from array import array
 from bisect import bisect_right
-from functools import cached_property
-from itertools import chain
 
 from blockforge.config.diagnostics import ConfigError, Diagnostic
 from blockforge.config.syntax import read_json, read_yaml
@@ -15,7 +13,7 @@ from blockforge.errors import Problem
 MAX_FILE_BYTES = 32 * 2**20
 SUFFIXES = (".yaml", ".yml", ".json")
 
-_LINE_BREAK = re.compile(r"\r\n?|\n")
+_LINE_END = re.compile(r"\n|\r(?!\n)")
 _EXCERPT_WIDTH = 100  # of each part, as a whole JSON file may be one line
 
 
@@ -24,6 +22,8 @@ class Source:
 
     def __init__(self, file: str) -> None:
         self.file, self.text = file, ""
+        self._line_starts = array("I", [0])  # as far as positions have been asked for
+        self._indexed = 0
         try:
             self._read()
             read = read_json if file.lower().endswith(".json") else read_yaml
@@ -53,6 +53,10 @@ class Source:
 
     def position(self, offset: int) -> tuple[int, int]:
         """The line and the column, both from 1."""
+        if offset > self._indexed:
+            breaks = _LINE_END.finditer(self.text, self._indexed, offset + 1)
+            self._line_starts.extend(one.end() for one in breaks if one.start() < offset)
+            self._indexed = offset
         line = bisect_right(self._line_starts, offset)
         return line, offset - self._line_starts[line - 1] + 1
 
@@ -62,7 +66,7 @@ class Source:
         line, column = self.position(start)
         before = self.text[start - min(column - 1, _EXCERPT_WIDTH) : start]
         before = before if column <= _EXCERPT_WIDTH + 1 else f"...{before}"
-        rest = _LINE_BREAK.split(self.text[start : start + 2 * _EXCERPT_WIDTH], 1)[0]
+        rest = re.split("[\r\n]", self.text[start : start + 2 * _EXCERPT_WIDTH], maxsplit=1)[0]
         width = min(end - start, _EXCERPT_WIDTH)
         excerpt = (before, rest[:width], rest[width:]) if span else ("", "", "")
         severity, rule = problem.severity, problem.rule
@@ -73,7 +77,3 @@ class Source:
         if problem.key is None:
             return span_at(self.documents, (document, *problem.path))
         return span_at(self.documents, (document, *problem.path, problem.key), of_key=True)
-
-    @cached_property
-    def _line_starts(self) -> "array[int]":
-        return array("I", chain([0], (match.end() for match in _LINE_BREAK.finditer(self.text))))

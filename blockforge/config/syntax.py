@@ -6,11 +6,12 @@ YAML is read as libyaml's events. PyYAML's own loader would keep the last of two
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import yaml
 
-from blockforge.config.builder import TOO_DEEP, TreeBuilder
+from blockforge.config.builder import TOO_DEEP, TreeBuilder, refuse_too_many
 from blockforge.config.tree import ListNode, MapNode, Unreadable, Unresolved
 from blockforge.errors import shown
 from blockforge.spec.scalars import number_in
@@ -34,13 +35,18 @@ def read_yaml(text: str) -> ListNode:
     tree = TreeBuilder(merges=True)
     plain: dict[str, Any] = dict(_WORDS)
     try:
-        for event in iter(yaml.CSafeLoader(text).get_event, None):
+        refuse_too_many(text, _events(text))
+        for event in _events(text):
             _take(tree, event, plain)
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text) from None
     except UnicodeDecodeError:  # libyaml passes on whatever bytes a tag's %-escapes spell
         raise Unreadable("syntax", "a tag holds %-escapes that are not UTF-8") from None
     return tree.documents
+
+
+def _events(text: str) -> Iterator[Any]:
+    return iter(yaml.CSafeLoader(text).get_event, None)
 
 
 def _take(tree: TreeBuilder, event: Any, plain: dict[str, Any]) -> None:
@@ -113,6 +119,7 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> Unreadable:
 
 def read_json(text: str) -> ListNode:
     """The json module decides what is valid, but only once the tokens are within the limits."""
+    refuse_too_many(text, _JSON_TOKEN.finditer(text))
     tree = TreeBuilder(merges=False)
     for match in _JSON_TOKEN.finditer(text):
         token, (start, end) = match[0], match.span()

@@ -57,9 +57,12 @@ def test_input_past_a_limit_is_refused_by_name_in_1_gib(tmp_path):
         assert any(limit in line and "limit" in line for line in lines), name
 
 
-def test_the_limit_on_values_counts_those_written_out(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["a.yaml", "a.json"])
+def test_too_many_values_are_refused_before_any_is_built(tmp_path, monkeypatch, name):
     monkeypatch.setattr(builder, "MAX_VALUES", 100)
-    assert diagnostics_of(write(tmp_path, str([0] * 100), "a.json"))[0].rule == "limit"
+    assert len(load_specs(write(tmp_path, json.dumps([{"ffn": "t5-small"}] * 23), name))) == 23
+    monkeypatch.delattr(builder.TreeBuilder, "add")
+    assert diagnostics_of(write(tmp_path, str([0] * 100), name))[0].rule == "limit"
 
 
 def test_merges_of_merges_stay_small(tmp_path):
