@@ -69,7 +69,7 @@ def parse_spec(data: Any, /, **overrides: Any) -> Spec:
 
 def preset(name: str) -> Spec:
     """The spec of a preset."""
-    return parse_spec(find_preset(name).spec)
+    return parse_spec(find_preset(name).name)
 
 
 class _AsWritten:

@@ -158,10 +158,17 @@ class BlockSpec(Model):
         """The shortest plain mapping that reads back as this spec, with `bias` spelt out."""
         return self.model_dump(mode="json", exclude_defaults=True)
 
+    def to_data(self) -> dict[str, Any]:
+        """`to_dict` with what only memory holds, for making one spec from another."""
+        data = self.to_dict()
+        for name, inner in self.inner_specs().items():
+            data[name] = inner.to_data() | {"dim": None}
+        return data
+
     def replace(self, **changes: Any) -> Self:
         """A validated copy with some fields changed. None unsets a field."""
         unset = {name: None for name, value in changes.items() if value is None}
-        return self.checked(overridden(self.to_dict(), changes) | unset)
+        return self.checked(overridden(self.to_data(), changes) | unset)
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         # pydantic's own copy skips validation, which would leave widths unresolved.
@@ -189,6 +196,8 @@ class BlockSpec(Model):
     def _resolve(self) -> Self:
         _raise_any(self._nesting_problems())
         self._share_dim()
+        if self.dtype == "float16":
+            self._fit_float16()
         _raise_any(chain(self._problems(), self._quantization_problems()))
         return self
 
@@ -221,6 +230,12 @@ class BlockSpec(Model):
                 resolved._share_dim()
                 _raise_any(problem.under(name) for problem in resolved._problems())
                 self.__dict__[name] = resolved
+
+    def _fit_float16(self) -> None:
+        """Widen the output of each FFN that is known to overflow."""
+        for name, spec in self.inner_specs().items():
+            self.__dict__[name] = fitted = spec.__copy__()
+            fitted._fit_float16()
 
     def _quantization_problems(self) -> Iterator[Problem]:
         if self.quantization is None:

@@ -1,10 +1,11 @@
 """Plain and gated blocks."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, InstanceOf
 
 from blockforge.errors import Problem
 from blockforge.spec.activations import Activation
@@ -12,6 +13,13 @@ from blockforge.spec.base import BlockSpec, Projection
 from blockforge.spec.scalars import MAX_WIDTH, Number, Numeric, Positive, Ratio, WideDtype, Width
 
 DEFAULT_MULT = 4.0
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a preset knows of its weights. It is no setting: never compared or dumped."""
+
+    overflows_float16: bool = field(default=False, compare=False)
 
 
 class DenseSpec(BlockSpec):
@@ -42,6 +50,7 @@ class DenseSpec(BlockSpec):
     out_dtype: WideDtype | None = Field(
         None, description="Keep the last projection and its result in float32, as T5 needs."
     )
+    origin: InstanceOf[Origin] = Field(Origin(), exclude=True)
 
     @property
     def dim_out(self) -> int | None:
@@ -58,6 +67,14 @@ class DenseSpec(BlockSpec):
         return dict.fromkeys(self.input_names, Projection(dim, inner_dim, self.bias)) | {
             self.output_name: Projection(inner_dim, dim_out, self.bias, dtype=self.out_dtype)
         }
+
+    def to_data(self) -> dict[str, Any]:
+        return super().to_data() | {"origin": self.origin}
+
+    def _fit_float16(self) -> None:
+        if self.origin.overflows_float16:
+            self.__dict__.update(out_dtype="float32", origin=Origin())
+            self.model_fields_set.add("out_dtype")
 
     def _restated(self, data: dict[str, Any]) -> dict[str, Any]:
         if self.stated_inner_dim is not None:

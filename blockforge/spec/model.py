@@ -37,7 +37,9 @@ class Model(BaseModel):
     def field_names(cls) -> dict[str, bool]:
         """The keys as users write them, and whether each is required."""
         return {
-            field.alias or name: field.is_required() for name, field in cls.model_fields.items()
+            field.alias or name: field.is_required()
+            for name, field in cls.model_fields.items()
+            if not field.exclude
         }
 
     @classmethod

@@ -1,8 +1,12 @@
 from pathlib import Path
 
+import mlx.core as mx
 import pytest
+from config.support import MOE as MIXTURE
+from config.support import RESIDUAL, ROOT
 
-from blockforge import list_presets, preset
+from blockforge import build, list_presets, load_spec, preset
+from blockforge.config.parse import parse_spec
 from blockforge.presets import all_presets
 
 TABLE = Path(__file__).with_name("dense_presets.txt")
@@ -48,3 +52,33 @@ def test_moe_figures(name):
 
 def test_llama_7b_has_its_known_size():
     assert preset(" LLaMA-7B").num_parameters == 135_266_304
+
+
+def test_in_float16_the_t5_presets_and_no_others_have_a_wide_output():
+    for name, *_ in DENSE:
+        assert (parse_spec(name, dtype="float16").out_dtype == "float32") == ("t5" in name), name
+        assert parse_spec(name, dtype="bfloat16").out_dtype is None
+
+
+@pytest.mark.parametrize("t5", ["t5-small", {"preset": "t5-small", "mult": 2}, preset("t5-small")])
+def test_t5_is_widened_wherever_it_and_the_dtype_are_given(t5):
+    half = {"dtype": "float16"}
+    nested = RESIDUAL | {"ffn": MIXTURE | {"expert": t5}}
+    kept = parse_spec(nested)
+    widened = [
+        parse_spec(t5, dtype=mx.float16),
+        parse_spec(t5).replace(bias=True).replace(**half),
+        parse_spec(RESIDUAL | {"ffn": t5} | half).ffn,
+        parse_spec(nested | half).ffn.expert,
+        parse_spec(kept, **half).ffn.expert,
+        load_spec(ROOT / "configs/t5.yaml", "decoder.ffn", **half),
+    ]
+    assert [spec.to_dict().get("out_dtype") for spec in widened] == ["float32"] * len(widened)
+    assert kept.ffn.expert.out_dtype is None and kept == parse_spec(kept.to_dict())
+    assert widened[0].replace(out_dtype=None).out_dtype is None
+
+
+def test_a_t5_preset_does_not_overflow_in_float16():
+    block = build("t5-small", dim=1, inner_dim=1, dtype="float16")
+    block.apply(lambda weight: mx.full(weight.shape, 300, weight.dtype))
+    assert block(mx.ones(1, mx.float16)).item() == 90000
