@@ -24,7 +24,12 @@ def run_console(text):
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     for command, shown in COMMAND.findall(text):
         printed = subprocess.run(
-            command, shell=True, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+            command,
+            shell=True,
+            env=env,
+            text=True,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
         ).stdout
         pattern = ".*".join(re.escape(part.strip()) for part in shown.split("..."))
         assert re.fullmatch(pattern, printed.strip(), re.S), f"$ {command}\n{printed}"

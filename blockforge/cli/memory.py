@@ -21,8 +21,10 @@ def free_memory(root: Path = Path("/")) -> tuple[int, str]:
 
 def peak_memory() -> int:
     """The most bytes that this process has held."""
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux, ru_maxrss starts at that of the process that launched this one.
+    return 1024 * _total(Path("/proc/self/status"), "VmHWM")
 
 
 def _of_machine(root: Path) -> tuple[int, str]:

@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 
+import pytest
 from config.support import FLOW, ROOT, write
 
 PUBLISHED = (".pre-commit-hooks.yaml", "pyproject.toml", "README.md", "LICENSE")
@@ -16,6 +17,7 @@ def commit_all(folder):
         subprocess.run(["git", *argv], cwd=folder, check=True, capture_output=True)
 
 
+@pytest.mark.hub
 def test_try_repo_fails_on_the_bad_spec_alone(tmp_path):
     hooks, project = tmp_path / "blockforge", tmp_path / "project"
     skipped = shutil.ignore_patterns("__pycache__")

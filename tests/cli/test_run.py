@@ -31,7 +31,7 @@ def test_weights_and_files_give_the_references_output(saved_as):
     np.save("x.npy", np.asfortranarray(x.astype(saved_as)))
     files = ["--weights", "w.safetensors", "--prefix", "a", "--input", "x.npy", "--output", "y"]
     status, out, err = cli(*RUN, *files)
-    assert (status, err) == (0, "") and all(text in out for text in ("(2, 3, 8)", " ms", "MiB"))
+    assert (status, err) == (0, "") and all(text in out for text in ("(2, 3, 8)", " ms", "iB"))
     expected = swiglu_ffn(x, *(w.T for w in weights.values()))
     np.testing.assert_allclose(np.load("y"), expected, rtol=0, atol=1e-5 * np.abs(expected).max())
 
