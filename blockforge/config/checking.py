@@ -64,6 +64,8 @@ class ConfigFile:
         """The error for a file in which there is nothing to check."""
         if not self.key:
             where = "`type` or `preset` at the top, or a key named `ffn` or ending in `_ffn`"
+            if any(isinstance(one, dict) and "model_type" in one for one in self.source.documents):
+                where += "; `blockforge import` writes the spec for a model's config.json"
             problem = Problem((), "no-spec", f"no spec in this file; expected {where}")
             return self.stray() or self.source.diagnostic(problem)
         near = closest(self.key, list(self.usual)[:1000])

@@ -75,7 +75,11 @@ def _open(path: StrPath, key: str | None) -> ConfigFile:
         advice = "name a YAML or JSON file, or for a model's folder, use `blockforge import`"
         raise UsageError(f"{file!r} is a folder; {advice}")
     if not os.path.exists(file):
-        raise UsageError(f"no file {file!r}")
+        is_hub_id = file.count("/") == 1 and not file.lower().endswith(SUFFIXES)
+        advice = "; for a model on the Hub, use `blockforge import` or from_pretrained"
+        raise UsageError(f"no file {file!r}{advice if is_hub_id else ''}")
+    if file.endswith(".safetensors"):
+        raise UsageError(f"{file!r} holds weights, not a spec; pass it as --weights, or to load()")
     return ConfigFile(file, key)
 
 

@@ -36,6 +36,8 @@ def find_preset(name: object) -> Preset:
     presets = all_presets()
     if isinstance(name, str) and (found := presets.get(name.strip().lower())):
         return found
-    near = closest(name, presets)
+    # A Hub id such as meta-llama/Llama-2-7b-hf holds its preset's name.
+    within = [one for one in presets if isinstance(name, str) and one in name.lower()]
+    near = closest(name, presets) or max(within, key=len, default=None)
     advice = f"did you mean {near!r}?" if near else "`blockforge presets` lists them"
     raise SpecError(Problem((), "unknown-preset", f"no preset {shown(name)}; {advice}"))

@@ -1,7 +1,7 @@
 import pickle
 
 import pytest
-from config.support import FLOW, GATED, diagnostics_of, write
+from config.support import FLOW, GATED, ROOT, diagnostics_of, write
 
 from blockforge import BlockforgeError, load_spec, load_specs, preset
 from blockforge.config.loading import resolve_spec
@@ -79,6 +79,11 @@ def test_a_file_with_no_spec_is_an_error(tmp_path, text, key, message):
     assert message in str(diagnostics_of(write(tmp_path, text), key)[-1])
 
 
+def test_a_models_config_json_is_sent_to_import(tmp_path):
+    (found,) = diagnostics_of(write(tmp_path, '{"model_type": "llama"}', "config.json"))
+    assert "`blockforge import`" in found.message
+
+
 def test_what_only_the_host_can_read_is_not_passed_over_in_silence(tmp_path):
     path = write(tmp_path, f"a_ffn: !include a.yaml\nffn: {FLOW}")
     with pytest.warns(UserWarning, match="a_ffn: not checked"):
@@ -110,6 +115,9 @@ def test_sources(tmp_path, monkeypatch):
         ("absent.yaml", None, "no file 'absent.yaml'"),
         ("./", None, "is a folder"),
         ("t5-smal", None, "did you mean 't5-small'"),
+        ("llama-3-8B-instruct", None, "did you mean 'llama-3-8b'"),
+        ("google/flan-t5-small", None, "on the Hub, use `blockforge import`"),
+        (str(ROOT / "tests/checkpoint/format_1/gated.safetensors"), None, "holds weights"),
         ("t5-small", "ffn", "a key picks a spec in a file or a mapping"),
         ({"a": 1}, "ffn", "no spec at 'ffn'"),
         ({"ffn": {"type": "plain"}}, "ffn", "ffn: 'activation' is required"),
