@@ -19,12 +19,12 @@ def free_memory(root: Path = Path("/")) -> tuple[int, str]:
     return min([_of_machine(root), *_of_rlimits(root), *_of_cgroups(root)])
 
 
-def peak_memory() -> int:
+def peak_memory(root: Path = Path("/")) -> int:
     """The most bytes that this process has held."""
-    if sys.platform == "darwin":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    # On Linux, ru_maxrss starts at that of the process that launched this one.
-    return 1024 * _total(Path("/proc/self/status"), "VmHWM")
+    # On Linux, ru_maxrss starts at the launching process's. VmHWM doesn't, but sandboxes lack it.
+    peak = _total(root / "proc/self/status", "VmHWM")
+    peak = peak or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
 
 
 def _of_machine(root: Path) -> tuple[int, str]:

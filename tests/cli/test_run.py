@@ -8,7 +8,7 @@ from cli.support import cli, cli_process
 from config.support import write
 from safetensors.numpy import save_file
 
-from blockforge.cli.memory import free_memory
+from blockforge.cli.memory import free_memory, peak_memory
 from blockforge.reference import swiglu_ffn
 
 SPEC = "{type: gated, activation: silu, inner_dim: 12, dropout: 0.5}"
@@ -124,3 +124,10 @@ def test_a_containers_limit_counts_and_its_cache_does_not(tmp_path, files):
     for name, text in files.items():
         write(tmp_path, text, name)
     assert free_memory(tmp_path) == (600, "under this container's limit (cgroup)")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="macOS has no /proc")
+def test_peak_memory_is_its_own_where_the_kernel_tells(tmp_path):
+    assert peak_memory(tmp_path) > 2**20
+    write(tmp_path, "VmPeak:\t 9 kB\nVmHWM:\t 3 kB\n", "proc/self/status")
+    assert peak_memory(tmp_path) == 3072
