@@ -14,7 +14,6 @@ import numpy as np
 from blockforge.backend import dtype_name, mx, nn
 from blockforge.integrations.host_layers import HostLayer, chain
 from blockforge.integrations.trial import TOP_K, Call, Differs, Trial, Values, run_trial
-from blockforge.nn import mlx_primitives
 from blockforge.nn.activations import ACTIVATIONS
 from blockforge.nn.formula import Hidden
 
@@ -158,4 +157,4 @@ def _explains(wiring: Wiring, trial: Trial) -> bool:
 def _branches(hidden: Hidden, inputs: list[Call]) -> list[mx.array]:
     results = [call.result for call in inputs]
     fused = hidden.gated and len(results) == 1
-    return list(mlx_primitives.halves(results[0])) if fused else results
+    return list(mx.split(results[0], 2, axis=-1)) if fused else results
