@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from functools import reduce
+from typing import Any
 
 from blockforge.backend import dtype_name, mx, nn, parameters_of, tree_unflatten
 from blockforge.errors import BlockforgeError
+from blockforge.families.layouts import widened
+from blockforge.nn.ffn import FFN
 from blockforge.nn.layers import Router, packing_of, redraw
 from blockforge.spec import Packing, Spec
 
@@ -54,16 +57,26 @@ class Block(nn.Module):
     ) -> None:
         """Cast the float weights, except those that the spec keeps in float32."""
         wanted = predicate or (lambda dtype: mx.issubdtype(dtype, mx.floating))
+        if dtype == mx.float16:  # a preset that is known to overflow gains an `out_dtype`
+            spec = self._declared
+            _redeclare(self, spec.replace(dtype="float16").replace(dtype=spec.dtype))
         pinned = _pinned_keys(self._declared)
         cast = {
-            key: array.astype(dtype)
+            key: array.astype(mx.float32 if key in pinned else dtype)
             for key, array in parameters_of(self).items()
-            if wanted(array.dtype) and key not in pinned
+            if wanted(array.dtype)
         }
         self.update(tree_unflatten(cast) if cast else {})
         for module in self.modules():
             if isinstance(module, Block):
                 module.has_own_dtype = True
+
+    def widen_output(self) -> None:
+        """Give a dense block, or the one inside a residual block, `out_dtype: float32`."""
+        _redeclare(self, widened(self._declared))
+        for path, projection in self._declared.projections().items():
+            if projection.dtype:
+                self.projection(path).set_dtype(mx.float32)
 
     def pack(self, packings: Mapping[str, Packing]) -> None:
         """Quantize the float projections at these paths, routers included."""
@@ -102,6 +115,16 @@ def reset_children(module: nn.Module) -> None:
             child.reset_parameters()
         elif parameters_of(child):
             redraw(child)
+
+
+def _redeclare(module: nn.Module, spec: Any) -> None:
+    """Give a module, and those inside it, a spec that differs in `out_dtype` alone."""
+    if isinstance(module, Block):
+        module._declared = spec
+    if isinstance(module, FFN):
+        module.widens_output = spec.out_dtype is not None
+    for name, inner in spec.inner_specs().items():
+        _redeclare(module["experts" if name == "expert" else name], inner)
 
 
 def _pinned_keys(spec: Spec) -> set[str]:

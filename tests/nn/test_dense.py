@@ -7,7 +7,7 @@ import mlx.nn as nn
 import pytest
 import torch
 from mlx_arsenal import ffn as arsenal
-from nn.support import GATED, PLAIN, assert_close
+from nn.support import GATED, PLAIN, RESIDUAL, assert_close
 from transformers.activations import ACT2FN
 
 import blockforge as bf
@@ -83,6 +83,22 @@ def test_out_dtype_keeps_float16_from_overflowing():
     y = block(mx.array([300], mx.float16))
     assert (y.dtype, y.item()) == (mx.float32, 90000)
     assert (block.proj_in.weight.dtype, block.proj_out.weight.dtype) == (mx.float16, mx.float32)
+
+
+@pytest.mark.parametrize("residual", [False, True])
+def test_a_block_gains_out_dtype_after_it_is_built(residual):
+    def build(**fields):
+        ffn = {"preset": "t5-small", "dim": 8, "inner_dim": 16} | fields
+        return bf.build(RESIDUAL | {"ffn": ffn} if residual else ffn)
+
+    declared, cast, widened = build(out_dtype="float32"), build(), build()
+    declared.set_dtype(mx.float16)
+    cast.set_dtype(mx.bfloat16), cast.set_dtype(mx.float16)
+    widened.apply(lambda array: array.astype(mx.float16)).widen_output()
+    for block in (cast, widened):
+        assert block.spec == declared.spec
+        assert block.get("ffn", block).proj_out.weight.dtype == mx.float32
+        assert block(mx.ones(8, mx.float16)).dtype == mx.float32
 
 
 def test_dropout_acts_on_the_hidden_values_in_training_only():
