@@ -2,17 +2,26 @@
 
 from typing import Any
 
-from blockforge.backend import parameters_of, tree_unflatten
+from blockforge.backend import mx, parameters_of, tree_unflatten
+from blockforge.checkpoint.arrays import read_parts
 from blockforge.checkpoint.folders import Source
-from blockforge.checkpoint.loading import attach, evaluated, fitted_arrays
+from blockforge.checkpoint.loading import (
+    attach,
+    evaluated,
+    fitted_arrays,
+    load_planned,
+    safe_in_float16,
+)
 from blockforge.checkpoint.model_config import require_config
-from blockforge.checkpoint.plan import Plan, checked_plan, naming
+from blockforge.checkpoint.plan import checked_plan, naming
 from blockforge.checkpoint.store import Checkpoint
 from blockforge.config.parse import parse_spec
 from blockforge.factory import build
 from blockforge.families.importing import import_block
-from blockforge.integrations import sharding
+from blockforge.families.layouts import with_ffn
+from blockforge.integrations.sharding import shard_from_parts
 from blockforge.nn.block import Block
+from blockforge.spec.dense import Origin
 
 
 def from_pretrained(
@@ -40,20 +49,14 @@ def from_pretrained(
     with naming(checkpoint.label):
         spec, site = imported.locate(names)
     plan = checked_plan(spec, site, checkpoint)
-    plan = plan._replace(spec=imported.in_dtype(spec, dtype or _stored_dtype(plan)))
-    block = build(plan.spec, dtype=dtype)
-    if not shard:
-        attach(block, plan, evaluated(fitted_arrays(block, plan), plan))
+    if plan.overflows_float16:  # also if `set_dtype` makes it float16 later
+        spec = with_ffn(spec, origin=Origin(overflows_float16=True))
+    block = build(spec, dtype=dtype)
+    if not shard or mx.distributed.init().size() == 1:
+        load_planned(block, plan)
         return block
-    # The block alone may refer to the unread arrays, so that each is freed once its share is taken.
-    attach(block, plan, fitted_arrays(block, plan))
-    sharding.shard(block)
+    plan = safe_in_float16(block, plan)
+    attach(block, plan, fitted_arrays(block, plan))  # these give shapes and dtypes, and stay unread
+    shard_from_parts(block, read_parts(plan))
     block.update(tree_unflatten(list(evaluated(parameters_of(block), plan).items())))
     return block
-
-
-def _stored_dtype(plan: Plan) -> str:
-    """The dtype of the first float tensor."""
-    keys = (key for key, tensor in plan.spec.tensors().items() if tensor.dtype is None)
-    dtypes = (plan.checkpoint.entry(plan.slots[key].names[0]).dtype for key in keys)
-    return next(dtypes, "float32")

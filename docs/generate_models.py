@@ -5,7 +5,7 @@ from pathlib import Path
 
 from blockforge import preset
 from blockforge.families.catalog import all_families
-from blockforge.families.expressions import listed
+from blockforge.families.expressions import as_list
 from blockforge.families.layouts import all_layouts
 from blockforge.families.sites import Site
 from blockforge.presets import all_presets
@@ -20,14 +20,12 @@ KINDS = {
     "diffusion": "Diffusion transformers",
     "moe": "Mixtures of experts",
 }
-SAMPLES = {
-    "plain": preset("t5-small"),
-    "gated": preset("llama-2-7b"),
-    "moe": preset("llama-4-scout").replace(shared=None),
-    "moe of plain experts": preset("llama-4-scout").replace(
-        shared=None, expert={"type": "plain", "activation": "relu", "bias": False}
-    ),
-}
+MIXTURES = """\
+A mixture's layout is that of the released model. An ending names another form: `-stacked` is how
+transformers holds the experts in memory, and `-mlx` how mlx-lm converts them. The names settle the
+form when loading. [layouts.yaml](../blockforge/families/layouts.yaml) has each one's tensors.
+"""
+SAMPLES = {"plain": preset("t5-small"), "gated": preset("llama-2-7b")}
 
 
 def table(header, rows):
@@ -57,7 +55,7 @@ def family_rows(kind):
     for name, family in sorted(all_families().items()):
         if family["kind"] == kind:
             ffn = family["ffn"]["type"]
-            layout = listed((family | family.get("sparse", {}))["layout"])[0]
+            layout = as_list((family | family.get("sparse", {}))["layout"])[0]
             traits = (
                 "plain or gated" if ffn[0] == "=" else ffn,
                 f"`{layout}`",
@@ -67,26 +65,31 @@ def family_rows(kind):
     return [(code(names), *traits) for traits, names in rows.items()]
 
 
-def layout_row(layout):
-    cells = []
-    for kind, spec in SAMPLES.items():
-        if layout.holds(spec) and not (kind == "moe of plain experts" and cells):
-            slots = Site("", layout).slots(spec).values()
-            names = dict.fromkeys(slot.names[0].removesuffix(".weight") for slot in slots)
-            notes = ["fused"] * any(slot.half is not None for slot in slots)
-            notes += ["up first"] * ([slot.half for slot in slots][-3:-1] == [1, 0])
-            notes += ["interleaved"] * any(slot.interleaved for slot in slots)
-            notes += ["transposed"] * any(slot.transposed for slot in slots)
-            cells.append(f"{kind}: {code(names)}" + f" ({', '.join(notes)})" * bool(notes))
-    return f"`{layout.name}`", "; ".join(cells)
+def dense_cell(layout, spec):
+    if not layout.holds(spec):
+        return ""
+    slots = list(Site("", layout).slots(spec).values())
+    names = dict.fromkeys(slot.names[0].removesuffix(".weight") for slot in slots)
+    notes = ["up first" if slots[0].half else "gate first"] * (slots[0].half is not None)
+    notes += ["interleaved"] * slots[0].interleaved + ["transposed"] * slots[0].transposed
+    return code(names) + f" ({', '.join(notes)})" * bool(notes)
 
 
-def preset_row(entry):
-    spec = preset(entry.name)
-    ffn = spec.expert if spec.type == "moe" else spec
-    kind = f"moe, {spec.top_k} of {spec.num_experts}" if spec.type == "moe" else spec.type
-    sizes = spec.dim, ffn.inner_dim, "yes" if ffn.bias else "no", entry.layers
-    return f"[`{entry.name}`]({entry.source})", kind, ffn.activation, *sizes
+def dense_rows():
+    for name, layout in all_layouts().items():
+        if layout.dense:
+            yield f"`{name}`", *(dense_cell(layout, spec) for spec in SAMPLES.values())
+
+
+def mixture_rows():
+    """Mixtures that come in the same forms share a row."""
+    forms, rows = {}, {}
+    for name, layout in all_layouts().items():
+        if base := layout.moe.get("form_of"):
+            forms.setdefault(base, []).extend([name.removeprefix(base)] * (name != base))
+    for base, endings in forms.items():
+        rows.setdefault(tuple(endings), []).append(base)
+    return [(code(names), code(endings)) for endings, names in rows.items()]
 
 
 def sections():
@@ -102,13 +105,16 @@ def sections():
         yield f"### {title}\n\n{table(header, family_rows(kind))}"
     wrapping = code(name for name, family in families.items() if "wraps" in family)
     yield f"### Multimodal models\n\nThe FFNs are those of the language model: {wrapping}.\n"
-    layouts = table(["layout", "tensors below the prefix"], map(layout_row, all_layouts().values()))
-    yield f"## Layouts\n\nA mixture's shared FFN and selection bias are not shown.\n\n{layouts}"
-    yield "## Presets\n\nEach name links to the source of its figures.\n"
-    header = ["preset", "type", "activation", "dim", "inner_dim", "bias", "layers"]
-    for family, entries in groupby(all_presets().values(), key=lambda entry: entry.family):
-        title = family.upper().replace("LLAMA", "LLaMA")
-        yield f"### {title}\n\n{table(header, map(preset_row, entries))}"
+    yield f"## Layouts\n\n{table(['layout', *SAMPLES], dense_rows())}"
+    yield MIXTURES
+    yield table(["mixture's layout", "other forms"], mixture_rows())
+    yield "## Presets\n\n`blockforge presets` lists their sizes, and `show` gives sources.\n"
+    by_family = groupby(all_presets().values(), key=lambda entry: entry.family)
+    rows = [
+        (family.upper().replace("LLAMA", "LLaMA"), code(entry.name for entry in entries))
+        for family, entries in by_family
+    ]
+    yield table(["family", "presets"], rows)
 
 
 def page():

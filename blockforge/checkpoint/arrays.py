@@ -37,6 +37,14 @@ class TensorFile:
 
 def read_arrays(plan: Plan) -> dict[str, mx.array]:
     """The block's arrays by weight key, still unread."""
+    return {
+        key: mx.stack(parts) if plan.slots[key].per_expert else parts[0]
+        for key, parts in read_parts(plan).items()
+    }
+
+
+def read_parts(plan: Plan) -> dict[str, list[mx.array]]:
+    """For each weight key, its array or one for each expert, still unread."""
     files = {}
 
     @cache
@@ -46,11 +54,10 @@ def read_arrays(plan: Plan) -> dict[str, mx.array]:
             files[header.path] = TensorFile(header)
         return files[header.path][name]
 
-    arrays = {}
-    for key, slot in plan.slots.items():
-        parts = [_from_stored(stored(name), slot) for name in slot.names]
-        arrays[key] = mx.stack(parts) if slot.per_expert else parts[0]
-    return arrays
+    return {
+        key: [_from_stored(stored(name), slot) for name in slot.names]
+        for key, slot in plan.slots.items()
+    }
 
 
 def arrays_to_store(
@@ -71,6 +78,8 @@ def arrays_to_store(
 def _from_stored(array: mx.array, slot: Slot) -> mx.array:
     if slot.is_row:
         array = array.squeeze(0)
+    if slot.flat:
+        array = mx.unflatten(array, 0, (slot.flat, -1))
     if slot.byte_blocks:
         array = array.view(mx.uint32).flatten(-2)
     if slot.transposed:
@@ -83,6 +92,8 @@ def _to_stored(array: mx.array, slot: Slot) -> mx.array:
         array = array.swapaxes(-1, -2)
     if slot.byte_blocks:
         array = mx.unflatten(array, -1, (-1, 4)).view(mx.uint8)
+    if slot.flat:
+        array = array.flatten(0, 1)
     return array[None] if slot.is_row else array
 
 

@@ -28,7 +28,8 @@ class Folder(NamedTuple):
 def locate(source: Source) -> Folder:
     """The folder for a file, a folder or a Hub id. What exists on disk wins over the Hub."""
     if not isinstance(source, str | os.PathLike) or source == "":
-        raise BlockforgeError(f"expected a file, a folder or a Hub id, not {shown(source)}")
+        what = shown(source) if source == "" else f"a {type(source).__name__}"
+        raise BlockforgeError(f"expected a file, a folder or a Hub id, not {what}")
     path = Path(os.path.expanduser(source))
     if os.path.isdir(path):
         is_pipeline = _is_pipeline(lambda name: os.path.exists(path / name))

@@ -3,11 +3,17 @@
 from collections.abc import Collection, Iterable, Mapping
 
 from blockforge.errors import BlockforgeError, shown, suggestion
-from blockforge.families.layouts import Slot, joined
+from blockforge.families.layouts import (
+    EXPERT,
+    OWN_LAYOUT,
+    Slot,
+    all_layouts,
+    bare,
+    joined,
+    numbered,
+)
 from blockforge.families.sites import Site
 from blockforge.spec import BlockSpec
-
-_EXPERT = "{expert}"
 
 
 def checked_key_map(spec: BlockSpec, key_map: Mapping[str, str]) -> dict[str, str]:
@@ -50,7 +56,7 @@ class MappedSite(Site):
         """A mapped name lies below the prefix or, failing that, is a full name."""
 
         def exists(name: str) -> bool:
-            name = name.replace(_EXPERT, "0")
+            name = name.replace(EXPERT, "0")
             return name in names or f"{name}.weight" in names
 
         mapped = cls(*site)
@@ -79,10 +85,35 @@ class MappedSite(Site):
         else:
             return slot
         projection = spec.projections().get(layer)
-        experts = projection.stack[0] if projection and projection.stack and _EXPERT in name else 0
-        names = tuple(name.replace(_EXPERT, str(number)) for number in range(experts)) or (name,)
+        experts = projection.stack[0] if projection and projection.stack and EXPERT in name else 0
+        names = numbered(name, experts) or (name,)
         return (slot or Slot(names))._replace(names=names, per_expert=bool(experts))
 
     def owned(self, names: Iterable[str]) -> list[str]:
-        names = list(names)
-        return list(dict.fromkeys(name for scope in self._scopes for name in scope.owned(names)))
+        names, siblings = list(names), [joined(self.prefix, n) for n in self.layout.siblings]
+        found = (name for scope in self._scopes for name in scope.owned(names))
+        norms = self._scopes[0].norms
+        others = tuple(f"{path}." for path in siblings if path not in norms)
+        return [name for name in dict.fromkeys(found) if not name.startswith(others)]
+
+    def has_usual_names(self, spec: BlockSpec, prefix: str) -> bool:
+        """Whether the FFN's stored names are just those of some model's layout."""
+        own = _names_in(slot for key, slot in self.slots(spec).items() if not is_norm(key))
+        return any(
+            _names_in(Site(prefix, layout).slots(bare(spec)).values()) == own
+            for layout in all_layouts().values()
+            if layout.name != OWN_LAYOUT and layout.holds(spec)
+        )
+
+    def require_distinct(self, spec: BlockSpec) -> None:
+        keys: dict[object, str] = {}
+        for key, slot in self.slots(spec).items():
+            if (other := keys.setdefault((slot.names, slot.half), key)) != key:
+                raise BlockforgeError(
+                    f"key_map gives {shown(slot.names[0])} to both {other} and {key}; if it is "
+                    "fused, say how with layout= (phi3 for gate first, up-first or interleaved)"
+                )
+
+
+def _names_in(slots: Iterable[Slot]) -> set[str]:
+    return {name for slot in slots for name in slot.names}

@@ -9,6 +9,7 @@ from blockforge.checkpoint.folders import Source
 from blockforge.checkpoint.plan import Plan, plan_for
 from blockforge.checkpoint.store import Checkpoint, listed
 from blockforge.errors import BlockforgeError, shown
+from blockforge.families.layouts import out_dtype_of, widened
 from blockforge.nn.block import Block
 from blockforge.nn.layers import ExpertLinear, Router, packed
 from blockforge.spec import Spec
@@ -34,8 +35,26 @@ def load_weights(
     """
     spec = require_own_layers(block, "load weights into")
     plan = plan_for(spec, Checkpoint(source), checked_prefix(prefix), layout, key_map)
-    attach(block, plan, evaluated(fitted_arrays(block, plan), plan))
+    load_planned(block, plan)
     return block
+
+
+def load_planned(block: Block, plan: Plan) -> None:
+    plan = safe_in_float16(block, plan)
+    attach(block, plan, evaluated(fitted_arrays(block, plan), plan))
+
+
+def safe_in_float16(block: Block, plan: Plan) -> Plan:
+    """The plan with `out_dtype: float32`, if the weights need it in the dtype they will have."""
+    # A preset knows whether it overflows, under whatever names its weights come.
+    if not (plan.overflows_float16 or out_dtype_of(block.weights_spec.replace(dtype="float16"))):
+        return plan
+    if _asks_for_dtype(block):
+        is_half = block.weights_spec.dtype == "float16"
+    else:
+        stored = (plan.checkpoint.entry(slot.names[0]) for slot in plan.slots.values())
+        is_half = any(entry.dtype == "float16" for entry in stored)
+    return plan._replace(spec=widened(plan.spec)) if is_half else plan
 
 
 def checked_prefix(prefix: str | None) -> str:
@@ -125,6 +144,8 @@ def _overflowed(array: mx.array, key: str, plan: Plan) -> bool:
 
 def attach(block: Block, plan: Plan, arrays: Mapping[str, mx.array]) -> None:
     """Put checked arrays into the block. Nothing here can fail halfway."""
+    if out_dtype_of(plan.spec) != out_dtype_of(block.weights_spec):
+        block.widen_output()
     already = block.weights_spec.packings()
     block.pack({path: p for path, p in plan.spec.packings().items() if path not in already})
     block.update(tree_unflatten(list(arrays.items())))

@@ -29,7 +29,10 @@ def find_mismatches(
     """Opens only the shards that hold the slots' tensors."""
     stored: dict[object, Problem] = {}
     for key, tensor in spec.tensors().items():
+        kinds: dict[object, str] = {}  # hundreds of experts are alike
         for name in filter(names.__contains__, slots[key].names):
+            kinds.setdefault(checkpoint.entry(name)[:2], name)
+        for name in kinds.values():
             for problem in _misfits(spec, key, tensor, slots[key], checkpoint.entry(name)):
                 where = f"{checkpoint.label_of(name)}: {listed([name])}"
                 # One expert speaks for all, and one half of a fused tensor for both.
@@ -64,7 +67,7 @@ def _misfits(spec: Spec, key: str, tensor: Tensor, slot: Slot, entry: Entry) -> 
     elif entry.shape != (shape := slot.stored_shape(tensor.shape)):
         cause = f"has shape {entry.shape}, but the block's {key} needs {shape}"
         if entry.shape == (*shape[:-2], *shape[:-3:-1]):
-            cause += "; if it is stored transposed, name its layout"
+            cause += "; if it is stored transposed, name its layout, or use `transposed`"
         yield Problem(_field_behind(spec, key, shape, entry.shape), "tensor-shape", cause)
 
 

@@ -10,7 +10,7 @@ from blockforge.checkpoint.metadata import Saved
 from blockforge.checkpoint.mismatches import CheckpointError, find_mismatches
 from blockforge.checkpoint.store import Checkpoint
 from blockforge.errors import BlockforgeError, Problem
-from blockforge.families.layouts import Slot, bare, find_layout
+from blockforge.families.layouts import OWN_LAYOUT, Slot, bare, find_layout, out_dtype_of
 from blockforge.families.locating import locate
 from blockforge.families.quantization import stored_packings
 from blockforge.families.sites import Site, own_site
@@ -21,6 +21,7 @@ class Plan(NamedTuple):
     checkpoint: Checkpoint
     spec: Spec  # the block as it is stored: quantized just where the checkpoint is
     slots: dict[str, Slot]
+    overflows_float16: bool  # unless the last projection is float32
 
 
 def plan_for(
@@ -43,7 +44,9 @@ def plan_for(
         else:
             site = locate(spec, names, prefix, layout, config)
     stored = _as_stored(spec, site, checkpoint, saved)
-    return checked_plan(stored, site, checkpoint, names)
+    plan = checked_plan(stored, site, checkpoint, names)
+    was_wide = saved and out_dtype_of(saved.spec)
+    return plan._replace(overflows_float16=True) if was_wide else plan
 
 
 def checked_plan(
@@ -56,7 +59,7 @@ def checked_plan(
         slots = slots_at(site, spec)
     if problems := find_mismatches(spec, site, slots, checkpoint, names or checkpoint.names):
         raise CheckpointError(*problems)
-    return Plan(checkpoint, spec, slots)
+    return Plan(checkpoint, spec, slots, site.layout.overflows_float16)
 
 
 def slots_at(site: Site, spec: Spec) -> dict[str, Slot]:
@@ -96,7 +99,7 @@ def _site_in_saved(
         if not other.layout.holds(ffn) or other.slots(ffn) != site.slots(ffn):
             raise BlockforgeError(f"it was saved in layout {site.layout.name!r}, not {layout!r}")
     is_same_kind = (spec.type, bare(spec).type) == (saved.spec.type, bare(saved.spec).type)
-    if is_same_kind and prefix.rstrip(".") in ("", site.prefix):
+    if is_same_kind and prefix in ("", site.prefix):
         return site
     return locate(spec, names, prefix, site.layout.name)
 
@@ -109,12 +112,18 @@ def _mapped_site(
     config: dict[str, object] | None,
     key_map: Mapping[str, str],
 ) -> Site:
-    key_map, prefix = checked_key_map(spec, key_map), prefix.rstrip(".")
+    key_map = checked_key_map(spec, key_map)
     if all(map(is_norm, key_map)):
         site = locate(bare(spec), names, prefix, layout, config)
     else:
         site = Site(prefix, find_layout(layout)) if layout else own_site(spec, prefix)
-    return MappedSite.over(site, spec, key_map, prefix, names)
+    mapped = MappedSite.over(site, spec, key_map, prefix, names)
+    if not layout and site.layout.name == OWN_LAYOUT and mapped.has_usual_names(spec, prefix):
+        # A model's names don't stop meaning what they do, such as a transposition, once mapped.
+        site = locate(bare(spec), names, prefix, None, config)
+        mapped = MappedSite.over(site, spec, key_map, prefix, names)
+    mapped.require_distinct(spec)
+    return mapped
 
 
 def _as_stored(spec: Spec, site: Site, checkpoint: Checkpoint, saved: Saved | None) -> Spec:

@@ -1,6 +1,7 @@
 """A block and its spec in one safetensors file, and back."""
 
 import os
+from collections.abc import Sequence
 from pathlib import Path
 
 from blockforge.backend import mx, parameters_of
@@ -14,19 +15,26 @@ from blockforge.checkpoint.plan import checked_plan, slots_at
 from blockforge.checkpoint.store import Checkpoint
 from blockforge.errors import BlockforgeError, shown
 from blockforge.factory import build
-from blockforge.families.locating import locate
-from blockforge.families.sites import own_site
+from blockforge.families.locating import site_to_write
 from blockforge.nn.block import Block
 
 
-def save(block: Block, path: Source, *, layout: str | None = None, prefix: str | None = "") -> None:
+def save(
+    block: Block,
+    path: Source,
+    *,
+    layout: str | None = None,
+    prefix: str | None = "",
+    norms: Sequence[str] = (),
+) -> None:
     """Write a block's weights and spec. An old file stays whole until the new one is complete.
 
     With `layout` and `prefix`, the tensors get a model's own names and arrangement.
+    `norms` gives the full paths of a residual block's norms, where a model has unusual ones.
     """
     require_own_layers(block, "save")
     spec, prefix = block.spec, checked_prefix(prefix)
-    site = locate(spec, None, prefix, layout) if layout else own_site(spec, prefix)
+    site = site_to_write(spec, prefix, layout, [norms] if isinstance(norms, str) else norms)
     arrays = parameters_of(block)
     tensors = arrays_to_store(arrays, slots_at(site, spec))
     if not isinstance(path, str | os.PathLike):

@@ -35,6 +35,7 @@ class Checkpoint:
         self.folder = locate(source)
         self.label = self.folder.label_of(self.folder.chosen)
         self._headers: dict[str, Header] = {}
+        self._unlisted: dict[str, list[str]] = {}
 
     @cached_property
     def config(self) -> ModelConfig | None:
@@ -66,6 +67,8 @@ class Checkpoint:
                 f"(absent shards: {listed(absent)}); the download is partial, or the index stale"
             )
         header = self._header(file)
+        if file not in self._unlisted:
+            self._unlisted[file] = [other for other in header.entries if other not in self._homes]
         if name not in header.entries:
             raise BlockforgeError(
                 f"{self._index_label} is stale: {listed([file])} does not hold {listed([name])}"
@@ -74,8 +77,7 @@ class Checkpoint:
 
     def unlisted(self) -> list[str]:
         """Tensors that the files opened so far hold, but that the index leaves out."""
-        opened = self._headers.values()
-        return [name for header in opened for name in header.entries if name not in self._homes]
+        return [name for names in self._unlisted.values() for name in names]
 
     def _header(self, file: str) -> Header:
         if file not in self._headers:

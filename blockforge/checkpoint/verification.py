@@ -8,13 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from blockforge.backend import mx, parameters_of
-from blockforge.checkpoint.capture import PRECISIONS, Capture, Fit, Floats, as_rows
+from blockforge.backend import dtype_name, mx, parameters_of
+from blockforge.checkpoint.capture import PRECISIONS, Capture, Fit, Floats, Precision, as_rows
 from blockforge.checkpoint.loading import require_block, require_own_layers
 from blockforge.checkpoint.search import MOST_TIED, Finding, Search
 from blockforge.checkpoint.trials import Trials
 from blockforge.checkpoint.variants import SWAPPED, Variant
 from blockforge.errors import BlockforgeError
+from blockforge.families.layouts import out_dtype_of
 from blockforge.nn.block import Block
 from blockforge.nn.copies import with_parameters
 from blockforge.spec import MoESpec, Spec
@@ -66,15 +67,39 @@ def verify(block: Block, x: Any, expected: Any) -> Report:
     # A GPU may round float32 products to TF32.
     with mx.stream(mx.cpu):
         capture = Capture.of(block.weights_spec, x, expected)
-        report = Report(False, inf, capture.tolerance, capture.precision.name, len(capture.x))
-        if capture.was_widened:
-            report.notes.append(f"the output was computed in {report.dtype}, and widened later")
-        if np.isfinite(capture.x).all() and np.isfinite(capture.y).all():
-            copy = with_parameters(block, {})
-            copy.eval()
-            _judge(copy, capture, report)
-        else:
-            report.notes.append("the capture holds NaN or inf; capture again in float32")
+        report = _report(block, capture)
+        # T5 in 16 bits has a float32 output and skip connection, which hide how it computed.
+        inner = _narrow_inside(block) if capture.precision.name == "float32" else None
+        if inner and report.error > report.tolerance and not report.matches:
+            coarse = _report(block, capture._replace(precision=inner))
+            if coarse.error <= coarse.tolerance or coarse.matches:
+                coarse.notes.insert(
+                    0,
+                    f"the capture is float32, but fits only as {inner.name}, which the block's "
+                    "weights are; that is right if upstream ran in that dtype too",
+                )
+                return coarse
+    return report
+
+
+def _narrow_inside(block: Block) -> Precision | None:
+    """The precision of a block that has 16-bit weights but a float32 output."""
+    if not out_dtype_of(block.weights_spec):
+        return None
+    dtypes = {dtype_name(array.dtype) for array in parameters_of(block).values()}
+    return next((one for one in PRECISIONS[:-1] if one.name in dtypes), None)
+
+
+def _report(block: Block, capture: Capture) -> Report:
+    report = Report(False, inf, capture.tolerance, capture.precision.name, len(capture.x))
+    if capture.was_widened:
+        report.notes.append(f"the output was computed in {report.dtype}, and widened later")
+    if np.isfinite(capture.x).all() and np.isfinite(capture.y).all():
+        copy = with_parameters(block, {})
+        copy.eval()
+        _judge(copy, capture, report)
+    else:
+        report.notes.append("the capture holds NaN or inf; capture again in float32")
     return report
 
 
@@ -122,6 +147,8 @@ def _on_matches(findings: list[Finding], capture: Capture, is_close: bool) -> It
         yield "the error is small, but it is not rounding: that change removes most of it"
     if any(order == SWAPPED for variant, _ in findings for _, order in variant.orders):
         yield "if gate and up come from one fused tensor, its halves are reversed"
+    if any(variant.orders for variant, _ in findings):
+        yield "the layouts phi3 (gate first), up-first and interleaved read a fused tensor"
     if len(findings) > 1:
         yield _cannot_tell(capture, "these changes apart")
 

@@ -34,6 +34,10 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "len": len,
     "round_up": lambda width, multiple: -(-width // multiple) * multiple,
     "at_layer": lambda value, layer: value[layer] if isinstance(value, list) else value,
+    "get": lambda mapping, key, default: dict.get(mapping or {}, key, default),
+    "numbers": lambda value: [
+        int(n) for n in (value.split(",") if isinstance(value, str) else value)
+    ],
     "starts_with": str.startswith,
     "remove_prefix": str.removeprefix,
 }
@@ -52,7 +56,7 @@ class Fields:
         if name == "layer":
             return self._layer
         default = self._defaults[name]
-        for key in (*listed(self._aliases.get(name, [])), name):
+        for key in (*as_list(self._aliases.get(name, [])), name):
             if key in self._config:
                 return self._config[key]
         return self.resolve(default)
@@ -131,5 +135,5 @@ def _truth(value: Any) -> bool:
     return bool(value)
 
 
-def listed(value: str | list[str]) -> list[str]:
+def as_list(value: str | list[str]) -> list[str]:
     return [value] if isinstance(value, str) else value

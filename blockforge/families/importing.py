@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 from blockforge.errors import BlockforgeError, shown
 from blockforge.families.catalog import find_family
-from blockforge.families.layers import Layer, layers_of
+from blockforge.families.layers import Layer, layers_of, layouts_in
+from blockforge.families.layouts import widened
 from blockforge.families.quantization import stored_packings
 from blockforge.families.sites import Site, best_sites, nothing_at
 from blockforge.spec import ResidualSpec, Spec
@@ -43,10 +44,8 @@ class Imported(NamedTuple):
 
     def in_dtype(self, spec: Spec, dtype: str) -> Spec:
         """The spec for weights of this dtype: in float16, T5 needs its last projection wider."""
-        if dtype != "float16" or not self.layer.entry.get("overflows_float16"):
-            return spec
-        wide = {"out_dtype": "float32"}
-        return spec.replace(ffn=wide) if isinstance(spec, ResidualSpec) else spec.replace(**wide)
+        overflows = dtype == "float16" and layouts_in(self.layer.entry)[0].overflows_float16
+        return widened(spec) if overflows else spec
 
 
 def import_block(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from blockforge.config.parse import parse_spec
 from blockforge.errors import BlockforgeError, KeyPath, SpecError, dotted, shown, suggestion
 from blockforge.families.catalog import Family, merged
-from blockforge.families.expressions import Fields, listed
+from blockforge.families.expressions import Fields, as_list
 from blockforge.families.layouts import Layout, forms_of, joined
 from blockforge.families.sites import Site
 from blockforge.spec import Spec
@@ -39,8 +39,10 @@ class Layer(NamedTuple):
         own_roots = self.entry.get("roots") or {}
         for root in dict.fromkeys([*_ROOTS, *own_roots]):
             entry = merged(self.entry, own_roots.get(root, {}))
-            blocks = [joined(root, one.format(layer=self.number)) for one in listed(entry["block"])]
-            modules, layouts = listed(entry["module"]), layouts_in(entry)
+            blocks = [
+                joined(root, one.format(layer=self.number)) for one in as_list(entry["block"])
+            ]
+            modules, layouts = as_list(entry["module"]), layouts_in(entry)
             norms = [entry.get("norms", []), *filter(None, [entry.get("old_norms")])]
             for block, module, layout, names in product(blocks, modules, layouts, norms):
                 yield Site(joined(block, module), layout, tuple(joined(block, n) for n in names))
@@ -100,7 +102,7 @@ def layers_of(family: Family, config: Mapping[str, Any], stack: str | None) -> l
 
 
 def layouts_in(entry: Family) -> list[Layout]:
-    return [form for name in listed(entry["layout"]) for form in forms_of(name)]
+    return [form for name in as_list(entry["layout"]) for form in forms_of(name)]
 
 
 def variants_of(family: Family) -> Iterator[Family]:

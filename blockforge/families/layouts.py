@@ -1,17 +1,18 @@
 """How checkpoints name, fuse, transpose and stack the tensors of an FFN."""
 
 from collections.abc import Iterator, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
 from blockforge.errors import BlockforgeError, shown, suggestion
-from blockforge.spec import BlockSpec, MoESpec, ResidualSpec
+from blockforge.spec import BlockSpec, MoESpec, ResidualSpec, Spec
 from blockforge.spec.base import Shape
 
 OWN_LAYOUT = "blockforge"
+EXPERT = "{expert}"
 _ROLES = {
     "proj_in": "in",
     "proj_out": "out",
@@ -24,8 +25,8 @@ _ROLES = {
 class Slot(NamedTuple):
     """Where one of a block's tensors lies in a checkpoint.
 
-    To read it, undo `is_row`, `byte_blocks` and `transposed`, take the `half`, and stack the
-    experts. To write it, go the other way.
+    To read it, undo `is_row`, `flat`, `byte_blocks` and `transposed`, take the `half`, and stack
+    the experts. To write it, go the other way.
     """
 
     names: tuple[str, ...]  # one, or with `per_expert` one for each expert
@@ -35,6 +36,7 @@ class Slot(NamedTuple):
     interleaved: bool = False  # the halves alternate, rather than follow one another
     axis: int = -2  # the axis of the outputs, once any transposition is undone
     is_row: bool = False  # stored with a leading axis of 1
+    flat: int = 0  # the number of experts, if their axis is merged with the next
     byte_blocks: bool = False  # each 4 uint32 are stored as a last axis of 16 uint8
 
     def stored_shape(self, shape: Shape) -> Shape:
@@ -46,6 +48,8 @@ class Slot(NamedTuple):
             sizes[-2:] = sizes[-1], sizes[-2]
         if self.byte_blocks:
             sizes[-1:] = sizes[-1] // 4, 16
+        if self.flat:
+            sizes[:2] = [sizes[0] * sizes[1]]
         return (1, *sizes) if self.is_row else tuple(sizes)
 
 
@@ -59,6 +63,14 @@ class Layout(NamedTuple):
     @property
     def siblings(self) -> list[str]:
         return list((self.dense or self.moe).get("siblings", ()))
+
+    @property
+    def overflows_float16(self) -> bool:
+        return "overflows_float16" in self.dense
+
+    @property
+    def on_request(self) -> bool:
+        return "on_request" in self.dense
 
     def holds(self, spec: BlockSpec) -> bool:
         """Whether it has a place for every tensor of the spec's FFN."""
@@ -94,7 +106,7 @@ class Layout(NamedTuple):
     def landmarks(self) -> Iterator[tuple[str, ...]]:
         """Pairs of names, any of which shows that a prefix holds an FFN in this layout."""
         experts = self.moe.get("experts", {})
-        partner = self.moe["shared"] if "experts_under" in self.moe else experts
+        partner = self.moe["shared"] if self.moe.get("experts_under") else experts
         for parts in ((self.dense, self.dense), (experts, partner)):
             for roles in (("in", "out"), ("up", "down")):
                 pairs = zip(parts, roles, strict=True)
@@ -111,19 +123,30 @@ def _dense_slot(dense: Mapping[str, Any], role: str, tensor: str, experts: int) 
         name = dense.get(role, dense.get("down") if role == "out" else None)
     suffix = dense["suffixes"].get(tensor) if "suffixes" in dense else f".{tensor}"
     transposed = dense.get("transposed", False)
+    if isinstance(transposed, list):
+        transposed = role in transposed
     if name is None or suffix is None or (transposed and tensor not in ("weight", "bias")):
         return None
     name = joined(dense.get("at", ""), name) + suffix
-    per_expert = "{expert}" in name
+    per_expert = EXPERT in name
     return Slot(
-        names=tuple(name.format(expert=n) for n in range(experts if per_expert else 1)),
+        names=numbered(name, experts),
         per_expert=per_expert,
         transposed=transposed and tensor == "weight",
         half=half,
         interleaved=half is not None and dense.get("interleaved", False),
         axis=-1 if tensor == "bias" else -2,
+        flat=experts if dense.get("flat") else 0,
         byte_blocks=tensor == "weight" and dense.get("byte_blocks", False),
     )
+
+
+@lru_cache(1024)
+def numbered(name: str, experts: int) -> tuple[str, ...]:
+    """A name for each expert, if it has a place for their number."""
+    if EXPERT not in name:
+        return (name,)
+    return tuple(name.replace(EXPERT, str(number)) for number in range(experts))
 
 
 def joined(prefix: str, name: str) -> str:
@@ -134,6 +157,20 @@ def bare(spec: BlockSpec) -> BlockSpec:
     """The FFN of a spec, without its norms and its quantization."""
     ffn = spec.ffn if isinstance(spec, ResidualSpec) else spec
     return _unquantized(ffn) if ffn.quantization else ffn
+
+
+def out_dtype_of(spec: BlockSpec) -> str | None:
+    return getattr(bare(spec), "out_dtype", None)
+
+
+def widened(spec: Spec) -> Spec:
+    """A dense or residual spec with its last projection in float32."""
+    return with_ffn(spec, out_dtype="float32")
+
+
+def with_ffn(spec: Spec, **changes: Any) -> Spec:
+    """A spec with changes to its FFN, whether or not a residual block is around that."""
+    return spec.replace(ffn=changes) if isinstance(spec, ResidualSpec) else spec.replace(**changes)
 
 
 @cache

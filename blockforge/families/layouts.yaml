@@ -3,38 +3,41 @@
 #   in, gate, up, down  the projections; `in` is a plain block's first, and `out` its last where
 #                       that is not named like `down`
 #   fused               one tensor that holds gate and up, with `order` and `interleaved`
-#   transposed          weights are stored (in, out)
+#   transposed          weights are stored (in, out): all, or those listed
+#   flat                the experts' matrices lie one below another in a single matrix
 #   suffixes            what follows a projection's name, where that is not `.weight`, `.bias`
 #   distinctive         no model uses these names with another order or transposition
 #   byte_blocks         packed weights are stored as bytes, 16 to a group
-#   siblings            what lies under the same prefix but is no part of the FFN
+#   siblings            what lies under the same prefix but is no part of the FFN, beyond attention
+#   overflows_float16   in float16, these models need `out_dtype: float32`
+#   on_request          it is never chosen by the names
 
 dense:
   blockforge: {in: proj_in, out: proj_out, gate: gate_proj, up: up_proj, down: down_proj}
   llama: {in: up_proj, gate: gate_proj, up: up_proj, down: down_proj}
   meta: {gate: w1, up: w3, down: w2}
-  t5: {in: wi, gate: wi_0, up: wi_1, down: wo}
+  t5: {in: wi, gate: wi_0, up: wi_1, down: wo, overflows_float16: true}
   diffusers: {in: net.0.proj, fused: net.0.proj, order: [up, gate], down: net.2, distinctive: true}
   ernie-image: {gate: gate_proj, up: up_proj, down: linear_fc2}
   megatron: {in: linear_fc1, fused: linear_fc1, down: linear_fc2}
   phi3: {fused: gate_up_proj, down: down_proj}
-  bert:
-    in: intermediate.dense
-    down: output.dense
-    siblings: [attention, crossattention, output.LayerNorm, ln]
+  bert: {in: intermediate.dense, down: output.dense, siblings: [output.LayerNorm, ln]}
   gpt2: {in: c_fc, down: c_proj, transposed: true}
   gpt-bigcode: {in: c_fc, down: c_proj}
-  fc:
-    in: fc1
-    down: fc2
-    siblings:
-      [self_attn, self_attn_layer_norm, encoder_attn, encoder_attn_layer_norm, final_layer_norm]
+  fc: {in: fc1, down: fc2, siblings: [final_layer_norm]}
   gpt-neox: {in: dense_h_to_4h, down: dense_4h_to_h}
   gptj: {in: fc_in, down: fc_out}
   distilbert: {in: lin1, down: lin2}
   modernbert: {fused: Wi, down: Wo}
   granite: {fused: input_linear, down: output_linear}
   exaone: {gate: c_fc_0, up: c_fc_1, down: c_proj}
+  # The arrangements that `verify` can name. With key_map=, they serve for any names.
+  up-first: {fused: gate_up_proj, order: [up, gate], down: down_proj, on_request: true}
+  interleaved: {fused: gate_up_proj, interleaved: true, down: down_proj, on_request: true}
+  interleaved-up-first:
+    {fused: gate_up_proj, order: [up, gate], interleaved: true, down: down_proj, on_request: true}
+  transposed:
+    {in: up_proj, gate: gate_proj, up: up_proj, down: down_proj, transposed: true, on_request: true}
 
 # How the experts of a mixture are stored: a dense layout at a path, with {expert} for its number
 # where each has tensors of its own. Otherwise they are stacked along a first axis.
@@ -47,6 +50,16 @@ experts:
   switch-fc: {at: switch_mlp, like: fc}
   granite: {like: granite}
   split: {at: experts, like: llama}
+  split-in-place: {like: llama}
+  dbrx:
+    at: experts.mlp
+    like: meta
+    up: v1
+    suffixes: {weight: ""}
+    transposed: [down]
+    flat: true
+    distinctive: true
+  separate-dbrx: {at: "experts.{expert}", like: meta, up: v1}
   stacked-transposed: {at: experts, like: phi3, suffixes: {weight: ""}, transposed: true}
   gpt-oss:
     at: experts
@@ -153,16 +166,30 @@ moe:
     router: block_sparse_moe.router.layer
     experts_under: block_sparse_moe
     shared: {at: shared_mlp, like: granite}
-    siblings: [self_attn, mamba, input_layernorm, post_attention_layernorm]
+    siblings: [mamba, input_layernorm, post_attention_layernorm]
     forms:
       "": {experts: granite}
       stacked: {experts: stacked, router: block_sparse_moe.router}
       mlx: {experts: switch}
+  # Likewise as released. mlx-lm's form has the usual prefix.
+  step:
+    router: moe.gate
+    selection_bias: moe.router_bias
+    experts_under: moe
+    shared: {at: share_expert, like: llama}
+    siblings: [input_layernorm, post_attention_layernorm]
+    forms:
+      "": {experts: split-in-place}
+      mlx:
+        {experts: switch, experts_under: "", router: gate.gate, selection_bias: gate.router_bias}
+  dbrx:
+    router: router.layer
+    forms: {"": {experts: dbrx}, mlx: {experts: separate-dbrx}}
   bailing:
     router: gate
     selection_bias: gate.expert_bias
     shared: {at: shared_experts, like: llama}
-    forms: {"": {experts: separate}, mlx: {experts: switch}}
+    forms: {"": {experts: separate}, mlx: {experts: switch, router: gate.gate_proj}}
   minimax-m3:
     router: gate
     selection_bias: e_score_correction_bias

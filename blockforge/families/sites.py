@@ -1,6 +1,8 @@
 """Where a block lies in a checkpoint: a prefix, a layout, and the names of its norms."""
 
+import re
 from collections.abc import Collection, Iterable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 from blockforge.errors import BlockforgeError, shown
@@ -8,6 +10,9 @@ from blockforge.families.layouts import OWN_LAYOUT, Layout, Slot, all_layouts, b
 from blockforge.spec import BlockSpec, ResidualSpec
 
 _GAMMA_NAMES = {"weight": "gamma", "bias": "beta"}
+_ATTENTION = re.compile(r"\w*(attn|attention)\w*")
+# Not just any norm: one inside the FFN, such as `ffn_layernorm`, must not be passed over.
+_LAYERS_NORM = re.compile(r"(ln|norm|layer_?norm)_?(\d|before|after)|(input|final)_layer_?norm")
 
 
 class Site(NamedTuple):
@@ -34,7 +39,8 @@ class Site(NamedTuple):
                 tensor = _GAMMA_NAMES[key] if self.has_gamma else key
                 return Slot((f"{norm}.{tensor}",)) if norm else None
         slot = self.layout.slot(bare(spec), key)
-        return slot and slot._replace(names=tuple(joined(self.prefix, n) for n in slot.names))
+        start = _start(self.prefix)
+        return slot and slot._replace(names=tuple([start + name for name in slot.names]))
 
     def packed(self, spec: BlockSpec, names: Collection[str]) -> dict[str, str]:
         """The projections that are stored quantized, each with its path in the checkpoint."""
@@ -49,13 +55,14 @@ class Site(NamedTuple):
 
     def owned(self, names: Iterable[str]) -> list[str]:
         """The names that belong to the block, whether or not its spec has a place for them."""
-        siblings = [joined(self.prefix, name) for name in self.layout.siblings]
-        return [
-            name
-            for name in names
-            if _is_under(name, self.norms)
-            or (_is_under(name, [self.prefix]) and not _is_under(name, siblings))
-        ]
+        start, norms = _start(self.prefix), tuple(map(_start, self.norms))
+        near = [name for name in names if name.startswith((start, *norms))]
+        children = {name.removeprefix(start).partition(".")[0] for name in near}
+        others = [child for child in children if _ATTENTION.fullmatch(child)]
+        if others:  # the prefix is a whole layer's, and the FFN has no module of its own
+            others += filter(_LAYERS_NORM.fullmatch, children)
+        siblings = tuple(_start(start + name) for name in [*others, *self.layout.siblings])
+        return [name for name in near if name.startswith(norms) or not name.startswith(siblings)]
 
 
 def own_site(spec: BlockSpec, prefix: str = "") -> Site:
@@ -89,20 +96,31 @@ def is_complete(spec: BlockSpec, site: Site, names: Collection[str]) -> bool:
 
 def ffn_prefixes(names: Collection[str]) -> list[str]:
     """The prefixes that hold an FFN in any layout, with layers in the order of their numbers."""
-    landmarks = {marks for layout in all_layouts().values() for marks in layout.landmarks()}
-    endings = tuple(first for first, _ in landmarks)
-    found = {
-        prefix
-        for name in names
-        if name.endswith(endings)
-        for first, second in landmarks
-        if name == first or name.endswith(f".{first}")
-        if joined(prefix := name.removesuffix(first).removesuffix("."), second) in names
-    }
+    found: set[str] = set()
+    settled: tuple[str, ...] = ()
+    for name in names:
+        if name.startswith(settled):  # as are most names of a large mixture
+            continue
+        for prefix in _parents(name):
+            lasts = _landmarks().get(name.removeprefix(_start(prefix)), ())
+            if any(joined(prefix, last) in names for last in lasts):
+                found.add(prefix)
+                settled = (_start(prefix),)
+                break
     outermost = [prefix for prefix in found if not found.intersection(_parents(prefix))]
     return sorted(
         outermost, key=lambda prefix: [p.zfill(9 * p.isdigit()) for p in prefix.split(".")]
     )
+
+
+@cache
+def _landmarks() -> dict[str, set[str]]:
+    """The name of a first projection, and those of the last that may go with it."""
+    partners: dict[str, set[str]] = {}
+    for layout in all_layouts().values():
+        for first, second in layout.landmarks():
+            partners.setdefault(first, set()).add(second)
+    return partners
 
 
 def nothing_at(spec: BlockSpec, prefix: str, names: Collection[str]) -> BlockforgeError:
@@ -113,7 +131,7 @@ def nothing_at(spec: BlockSpec, prefix: str, names: Collection[str]) -> Blockfor
     others = ffn_prefixes(names)
     if others and prefix not in others:
         return BlockforgeError(f"{message}; the FFN prefixes here are {_listed(others)}")
-    if there := sorted(name for name in names if _is_under(name, [prefix])):
+    if there := sorted(name for name in names if name.startswith(_start(prefix))):
         advice = "check the spec's type, or name the tensors with key_map="
         return BlockforgeError(f"{message}, which has {_listed(there)}; {advice}")
     return BlockforgeError(f"{message}; the checkpoint has {_listed(sorted(names)) or 'nothing'}")
@@ -131,5 +149,6 @@ def _parents(path: str) -> list[str]:
     return [".".join(parts[:length]) for length in range(len(parts))]
 
 
-def _is_under(name: str, prefixes: Iterable[str]) -> bool:
-    return any(not prefix or name.startswith(f"{prefix}.") for prefix in prefixes)
+def _start(prefix: str) -> str:
+    """How the names under a prefix begin."""
+    return f"{prefix}." if prefix else ""

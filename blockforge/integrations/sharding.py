@@ -6,14 +6,13 @@ from collections.abc import Iterator
 from math import gcd
 from typing import TypeVar
 
-from blockforge.backend import mx, nn, parameters_of
+from blockforge.backend import mx, nn, parameters_of, tree_unflatten
 from blockforge.errors import BlockforgeError
 from blockforge.integrations.ranks import dissenters, from_rank_zero
 from blockforge.integrations.sharded_layers import (
     SHARDABLE,
     Group,
     ShardedDropout,
-    Sharding,
     group_of,
     sharded,
     too_late,
@@ -40,30 +39,78 @@ def shard(block: AnyBlock, group: Group | None = None) -> AnyBlock:
     group = group or mx.distributed.init()
     if group.size() == 1:
         return block
+    if not (ffns := _whole_ffns(block, group)):
+        return block
+    differed = [_agree(module, group) for module in _replicated(block)]
+    for ffn in ffns:
+        for name in ffn.layer_names:
+            differed.append(_agree(ffn[name], group))
+            # Nothing else refers to the whole layer, so it is freed before the next one is read.
+            _split(ffn, name, group)
+            mx.eval(ffn[name].parameters())
+    _finish(block, ffns, any(differed), group)
+    return block
+
+
+def shard_from_parts(block: Block, parts: dict[str, list[mx.array]]) -> None:
+    """Shard a block whose weights are still unread, holding one stored tensor at a time.
+
+    `parts` has each weight, or its matrix for each expert. It is emptied, to free what was read.
+    """
+    group = mx.distributed.init()
+    ffns, differed = _whole_ffns(block, group), False
+    for ffn in ffns:
+        for name in ffn.layer_names:
+            _split(ffn, name, group)
+    for key, wanted in parameters_of(block).items():
+        unread, shares = parts.pop(key), []
+        while unread:
+            whole = from_rank_zero(unread[0], group)
+            differed |= whole is not unread.pop(0)
+            shares.append(_share(whole, wanted, group))
+            del whole
+        share = shares[0] if shares[0].ndim == wanted.ndim else mx.stack(shares)
+        mx.eval(share)
+        block.update(tree_unflatten([(key, share)]))
+    _finish(block, ffns, differed, group)
+
+
+def _share(whole: mx.array, wanted: mx.array, group: Group) -> mx.array:
+    """This rank's slice, evaluated, with the last axes and the dtype of `wanted`."""
+    for axis in range(-whole.ndim, 0):
+        if whole.shape[axis] != wanted.shape[axis]:
+            whole = mx.split(whole, group.size(), axis)[group.rank()]
+    share = mx.contiguous(whole.astype(wanted.dtype))
+    mx.eval(share)
+    return share
+
+
+def _whole_ffns(block: Block, group: Group) -> list[FFN]:
+    """The FFNs that are still to be split, provided that all of them can be."""
     _require_same_block(block, group)
-    modules = {
+    whole = {
         path: module
         for path, module in nn.Module.named_modules(block)
-        if isinstance(module, Block | FFN)
+        if isinstance(module, FFN) and not _is_sharded(module, group)
     }
-    ffns = {path: module for path, module in modules.items() if isinstance(module, FFN)}
-    whole = {path: ffn for path, ffn in ffns.items() if not _is_sharded(ffn, group)}
-    if not whole:
-        return block
     if problems := [line for path, ffn in whole.items() for line in _problems(path, ffn, group)]:
         raise BlockforgeError(f"cannot shard over {group.size()} ranks: {'; '.join(problems)}")
+    return list(whole.values())
 
-    differed = [_agree(module, group) for module in _replicated(block)]
-    differed += [_split(ffn, group) for ffn in whole.values()]
-    for module in modules.values():
-        module.__dict__["reset_parameters"] = too_late  # each rank would draw its own
-    if any(differed):
+
+def _finish(block: Block, ffns: list[FFN], differed: bool, group: Group) -> None:
+    for ffn in ffns:
+        if "dropout" in ffn:
+            ffn.dropout = ShardedDropout(ffn.dropout, group)
+    for module in block.modules():
+        if isinstance(module, Block | FFN):
+            module.__dict__["reset_parameters"] = too_late  # each rank would draw its own
+    if differed:
         warnings.warn(
             "the ranks held different weights, and now all use rank 0's; "
             "give them the same mx.random.seed() or the same checkpoint",
-            stacklevel=2,
+            stacklevel=3,
         )
-    return block
 
 
 def _require_same_block(block: Block, group: Group) -> None:
@@ -121,17 +168,11 @@ def _agree(module: nn.Module, group: Group) -> bool:
     return differed
 
 
-def _split(ffn: FFN, group: Group) -> bool:
-    """Shard an FFN's layers, and say whether any rank had other weights than rank 0."""
+def _split(ffn: FFN, name: str, group: Group) -> None:
+    """Replace one layer by this rank's part of it, not yet evaluated."""
     *inputs, output = ffn.layer_names
-    segments = 2 if ffn.hidden.gated and len(inputs) == 1 else 1
-    differed = False
-    for name in ffn.layer_names:
-        sharding: Sharding = "sharded-to-all" if name == output else "all-to-sharded"
-        differed |= _agree(ffn[name], group)
-        # Nothing else refers to the whole layer, so it is freed before the next one is read.
-        ffn[name] = sharded(ffn[name], sharding, 1 if name == output else segments, group)
-        mx.eval(ffn[name].parameters())
-    if "dropout" in ffn:
-        ffn.dropout = ShardedDropout(ffn.dropout, group)
-    return differed
+    if name == output:
+        ffn[name] = sharded(ffn[name], "sharded-to-all", 1, group)
+    else:
+        is_fused = ffn.hidden.gated and len(inputs) == 1
+        ffn[name] = sharded(ffn[name], "all-to-sharded", 1 + is_fused, group)

@@ -1,6 +1,7 @@
 import threading
 
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 from checkpoint.support import (
@@ -17,6 +18,7 @@ from checkpoint.support import (
     write_json,
     write_llama,
 )
+from mlx.utils import tree_flatten
 from safetensors.numpy import save_file
 
 import blockforge as bf
@@ -244,6 +246,88 @@ def test_key_map_mistakes(renamed):
     _, stored, path = renamed
     assert "did you mean 'gate_proj'" in refusal(GATED, path, "net.ff", key_map={"gate_prj": "g"})
     message = refusal(GATED, path, "net.ff", key_map=NAMES | {"up_proj": "g"})
-    assert "no place for net.ff.u.weight" in message
+    assert "'net.ff.g.weight' to both" in message
     write(path, stored | {"net.ff.d.bias": mx.ones(8)})
     assert "no place for net.ff.d.bias" in refusal(GATED, path, "net.ff", key_map=NAMES)
+
+
+def test_key_map_in_a_layer_whose_ffn_has_no_module(tmp_path):
+    layer = nn.TransformerEncoderLayer(8, 2, 12)
+    layer.ln2.weight = mx.arange(8.0)
+    stored = dict(tree_flatten(layer.parameters()))
+    names = {"proj_in": "linear1", "proj_out": "linear2"}
+    block = bf.load_weights(bf.build(PLAIN), write(tmp_path / "w", stored), key_map=names)
+    assert bits(block.proj_out) == bits(layer.linear2)
+    block = bf.build(RESIDUAL | {"ffn": PLAIN, "norm": {"type": "layer", "eps": 1e-5}})
+    key_map = {f"ffn.{key}": name for key, name in names.items()} | {"norm": "ln2"}
+    assert bits(bf.load_weights(block, tmp_path / "w", key_map=key_map).norm) == bits(layer.ln2)
+    path = write(tmp_path / "w", stored | {"ffn_layernorm.weight": mx.ones(12)})
+    assert "no place for ffn_layernorm.weight" in refusal(PLAIN, path, key_map=names)
+
+
+def test_key_map_does_not_undo_a_transposition(tmp_path):
+    spec = PLAIN | {"dim": 2, "inner_dim": 2, "bias": False}
+    stored = {"h.0.mlp.c_fc.weight": [[1.0, 3.0], [2.0, 4.0]], "h.0.mlp.c_proj.weight": mx.eye(2)}
+    path, names = write(tmp_path / "w", stored), {"proj_in": "c_fc", "proj_out": "c_proj"}
+    assert "state the layout" in refusal(spec, path, "h.0.mlp", key_map=names)
+    (tmp_path / "config.json").write_text('{"model_type": "gpt2"}')
+    block = bf.load_weights(bf.build(spec), path, "h.0.mlp", key_map=names)
+    assert block.proj_in.weight.tolist() == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize(
+    "layout, gate, up",
+    [
+        ("phi3", [1, 2], [3, 4]),
+        ("up-first", [3, 4], [1, 2]),
+        ("interleaved", [1, 3], [2, 4]),
+        ("interleaved-up-first", [2, 4], [1, 3]),
+    ],
+)
+def test_key_map_for_a_fused_tensor_in_any_order(tmp_path, layout, gate, up):
+    spec = GATED | {"dim": 1, "inner_dim": 2}
+    path = write(tmp_path / "w", {"a.weight": mx.arange(1.0, 5)[:, None], "b.weight": [[1.0, 1]]})
+    names = {"gate_proj": "a", "up_proj": "a", "down_proj": "b"}
+    assert "to both gate_proj.weight and up_proj.weight" in refusal(spec, path, key_map=names)
+    block = bf.load_weights(bf.build(spec), path, layout=layout, key_map=names)
+    assert [block[name].weight[:, 0].tolist() for name in ("gate_proj", "up_proj")] == [gate, up]
+
+
+T5 = {"type": "plain", "activation": "relu", "dim": 1, "inner_dim": 1, "bias": False}
+
+
+@pytest.mark.parametrize("residual", [False, True])
+@pytest.mark.parametrize(
+    "stored, asked, result",
+    [
+        (mx.float16, None, 90000),
+        (mx.float32, "float16", 90000),
+        (mx.float16, "bfloat16", 90112),
+        (mx.bfloat16, None, 90112),
+    ],
+)
+def test_t5_weights_never_overflow_float16(tmp_path, stored, asked, result, residual, both_ways):
+    weights = {"DenseReluDense.wi": [[300]], "DenseReluDense.wo": [[300]], "layer_norm": [1]}
+    path = write(tmp_path / "w", {f"{k}.weight": mx.array(v, stored) for k, v in weights.items()})
+    block = bf.build(RESIDUAL | {"ffn": T5} if residual else T5, dtype=asked)
+    bf.load_weights(block, path, "DenseReluDense")
+    is_wide = result == 90000
+    bf.save(block, tmp_path / "saved")
+    again = bf.build(RESIDUAL | {"ffn": T5} if residual else T5, dtype=asked)
+    for one in (block, bf.load(tmp_path / "saved"), bf.load_weights(again, tmp_path / "saved")):
+        y = one(mx.ones(1, mx.float16 if is_wide else mx.bfloat16))
+        assert y.dtype == (mx.float32 if is_wide else mx.bfloat16)
+        assert y.item() == result + (residual and is_wide)
+        assert bool((one.spec.ffn if residual else one.spec).out_dtype) == is_wide
+
+
+def test_a_t5_preset_is_widened_under_any_names(tmp_path):
+    block = bf.build("t5-small", dim=1, inner_dim=1)
+    weights = dict.fromkeys(["proj_in.weight", "proj_out.weight"], mx.array([[300]], mx.float16))
+    bf.load_weights(block, write(tmp_path / "w", weights))
+    assert block(mx.ones(1, mx.float16)).item() == 90000
+
+
+def test_a_failed_load_does_not_widen(tmp_path):
+    path = write(tmp_path / "w", {"wi.weight": [[1e6]], "wo.weight": [[1.0]]})
+    assert "too large for float16" in refusal(T5 | {"dtype": "float16"}, path)

@@ -52,7 +52,7 @@ def test_refusals(tmp_path, config, options, cause):
 
 @pytest.mark.parametrize("stored, asked", [(mx.float32, "float16"), (mx.float16, None)])
 @pytest.mark.parametrize("residual", [False, True])
-def test_t5_does_not_overflow_in_float16(tmp_path, stored, asked, residual):
+def test_t5_does_not_overflow_in_float16(tmp_path, stored, asked, residual, both_ways):
     weights = {"DenseReluDense.wi": [[300]], "DenseReluDense.wo": [[300]], "layer_norm": [1]}
     tensors = {
         f"encoder.block.0.layer.1.{name}.weight": mx.array(value, stored)
@@ -60,8 +60,33 @@ def test_t5_does_not_overflow_in_float16(tmp_path, stored, asked, residual):
     }
     write(tmp_path / "model.safetensors", tensors)
     write_json(tmp_path / "config.json", {"model_type": "t5", "d_model": 1, "d_ff": 1})
-    y = bf.from_pretrained(tmp_path, 0, dtype=asked, residual=residual)(mx.ones(1, mx.float16))
-    assert y.dtype == mx.float32 and y.item() == 90000 + residual
+    cast_later = bf.from_pretrained(tmp_path, 0, dtype="float32", residual=residual)
+    cast_later.set_dtype(mx.float16)
+    for block in (bf.from_pretrained(tmp_path, 0, dtype=asked, residual=residual), cast_later):
+        y = block(mx.ones(1, mx.float16))
+        assert y.dtype == mx.float32 and y.item() == 90000 + residual
+
+
+@pytest.mark.parametrize(
+    "config, weights, result",
+    [
+        ({"mlp_bias": True}, {"down_proj.bias": 0.5}, 0.5),
+        (
+            {"hidden_act": "relu2"},
+            {"gate_proj.weight": 1, "up_proj.weight": 2, "down_proj.weight": 1},
+            2.0,
+        ),
+    ],
+)
+def test_a_configs_bias_and_activation_are_obeyed(tmp_path, config, weights, result, both_ways):
+    spec = GATED | {"dim": 1, "inner_dim": 1, "bias": "mlp_bias" in config}
+    tensors = {
+        f"model.layers.0.mlp.{key}": mx.full(shape, float(weights.get(key, 0)))
+        for key, shape in bf.build(spec).spec.parameter_shapes().items()
+    }
+    write_llama(tmp_path, 1, spec, **config)
+    write(tmp_path / "model-0.safetensors", tensors)
+    assert bf.from_pretrained(tmp_path)(mx.ones(1)).item() == result
 
 
 @pytest.fixture

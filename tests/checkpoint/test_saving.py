@@ -113,6 +113,13 @@ def test_a_block_goes_back_under_its_models_names(tmp_path, path):
     assert bits(bf.load_weights(bf.build(GATED), path, PREFIX)) == bits(under(PREFIX, tensors))
 
 
+def test_a_norm_with_an_unusual_name(path):
+    assert_round_trip(bf.build(RESIDUAL), path, layout="llama", prefix="a.mlp", norms="a.odd")
+    assert "a.odd.weight" in mx.load(str(path))
+    with pytest.raises(bf.BlockforgeError, match="each of the block's 1"):
+        bf.save(bf.build(RESIDUAL), path, layout="llama", prefix="a.mlp", norms=["a", "b"])
+
+
 def test_the_ffn_of_a_saved_residual_block(path):
     bf.save(block := bf.build(RESIDUAL), path)
     assert bits(bf.load_weights(bf.build(GATED), path, "ffn")) == bits(block.ffn)

@@ -8,7 +8,9 @@ import torch
 from checkpoint.support import bits
 from checkpoint.upstream import DIM, Gated, Mixture, Residual, capture, ported
 from cli.support import cli
+from families.upstream import tiny_config, tiny_model
 from safetensors.torch import save_file
+from transformers import T5EncoderModel
 
 import blockforge as bf
 
@@ -41,7 +43,7 @@ def swapped(module):
 
 @every_dtype
 @pytest.mark.parametrize("spec, kind", [(GATED, Gated), (RESIDUAL, Residual), (MOE, Mixture)])
-def test_a_right_block_passes(spec, kind, dtype):
+def test_a_right_block_passes(spec, kind, dtype, both_ways):
     module = kind()
     io = capture(module, dtype, tokens=200)
     report = bf.verify(ported(spec, module), *io)
@@ -219,6 +221,24 @@ def test_a_block_that_overflows_float16_fails():
         report = bf.verify(block, [[1.0]], [[90000.0]])
         assert report.passed == bool(out_dtype)
         assert ("out_dtype: float32" in str(report)) != report.passed
+
+
+@pytest.mark.parametrize("upstream", [torch.float16, torch.float32])
+def test_a_residual_t5_block_in_float16(upstream, tmp_path):
+    """Its input and output are float32 even where the model is float16."""
+    config = tiny_config("t5", feed_forward_proj="gated-gelu")
+    tiny_model(config).half().save_pretrained(tmp_path)
+    layer = T5EncoderModel.from_pretrained(tmp_path, dtype=upstream).encoder.block[1].layer[1]
+    x = torch.randn(40, config.d_model)
+    y = layer(x).detach()
+    block = bf.from_pretrained(tmp_path, 1, residual=True)
+    report = bf.verify(block, x, y)
+    assert y.dtype == torch.float32 and report, report
+    assert report.dtype == str(upstream).removeprefix("torch.")
+    wrong = "relu" if upstream == torch.float16 else "gelu"
+    block = bf.build(block.spec, ffn={"activation": wrong})
+    bf.load_weights(block, tmp_path, "encoder.block.1.layer.1")
+    assert "activation: gelu_tanh" in changes(bf.verify(block, x, y))
 
 
 def test_the_block_is_run_in_eval_mode_and_left_as_it_was():

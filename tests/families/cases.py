@@ -34,6 +34,13 @@ MINIMAX_M3 = {
     "dense_intermediate_size": 40,
     "swiglu_limit": 1.5,
 }
+DBRX_FFN = {"ffn_hidden_size": 24, "moe_num_experts": 6, "moe_top_k": 2}
+DBRX = {
+    "ffn_config": DBRX_FFN | {"ffn_act_fn": {"name": "gelu"}},
+    "attn_config": {"kv_n_heads": 2, "clip_qkv": 8.0, "rope_theta": 1e4},
+}
+STEP = {"mlp_layer_types": ["dense", "sparse"], "share_expert_dim": 24}
+STEP |= {"moe_router_scaling_factor": 1.7, "sliding_window": 4}
 DEEPSEEK_V2 = {"norm_topk_prob": False}
 
 CHANGED_CASES = [
@@ -46,6 +53,8 @@ CHANGED_CASES = [
         "ernie4_5_moe",
         {"moe_num_shared_experts": 0, "moe_layer_start_index": 0, "moe_layer_end_index": 0},
     ),
+    ("dbrx", DBRX),
+    ("dbrx", DBRX | {"ffn_config": DBRX_FFN | {"moe_normalize_expert_weights": None}}),
     ("falcon", {"parallel_attn": False}),
     ("gemma3n_text", {"intermediate_size": [48, 40]}),
     ("gemma4_text", {}),
@@ -77,7 +86,6 @@ CHANGED_CASES = [
         {
             "layer_types": ["conv", "full_attention"],
             "use_expert_bias": False,
-            "norm_topk_prob": True,
         },
     ),
     ("llama4_text", {"interleave_moe_layer_step": 2}),
@@ -106,6 +114,7 @@ CHANGED_CASES = [
 WRAPPED_CASES = [
     ("gemma3", "gemma3_text", {}),
     ("gemma4", "gemma4_text", {}),
+    ("gemma4_unified", "gemma4_unified_text", {}),
     ("kimi_k25", "deepseek_v3", {}),
     ("llama4", "llama4_text", {}),
     ("llava", "qwen2", {}),
@@ -119,6 +128,7 @@ WRAPPED_CASES = [
     ("qwen3_vl_moe", "qwen3_vl_moe_text", MROPE),
     ("qwen3_5", "qwen3_5_text", HYBRID),
     ("qwen3_5_moe", "qwen3_5_moe_text", HYBRID),
+    ("step3p7", "step3p5", STEP),
 ]
 
 CASES = [(name, {}) for name in PLAIN_CASES.split()] + CHANGED_CASES

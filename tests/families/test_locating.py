@@ -6,7 +6,7 @@ import blockforge as bf
 from blockforge.config.parse import parse_spec
 from blockforge.families.importing import import_block
 from blockforge.families.layouts import find_layout
-from blockforge.families.locating import locate
+from blockforge.families.locating import locate, site_to_write
 from blockforge.families.sites import Site, ffn_prefixes
 
 GATED = parse_spec({"type": "gated", "dim": 4, "activation": "silu"})
@@ -41,7 +41,7 @@ def stored(spec, site):
     ],
 )
 def test_names_that_settle_the_layout(spec, modules):
-    site = locate(spec, weights("p", modules), "p.")
+    site = locate(spec, weights("p", modules), "p")
     assert stored(spec, site) == [f"p.{module}" for module in modules.split()]
 
 
@@ -132,19 +132,24 @@ def test_two_norms_that_may_be_the_one_need_the_config():
     ("layout", "prefix", "norm"),
     [
         ("llama", "model.layers.0.mlp", "model.layers.0.post_attention_layernorm"),
+        ("gpt-bigcode", "transformer.h.0.mlp", "transformer.h.0.ln_2"),
+        ("gpt-bigcode", "model.layers.0.mlp", "model.layers.0.post_attention_layernorm"),
+        ("fc", "model.layers.0.mlp", "model.layers.0.post_attention_layernorm"),
+        ("fc", "decoder.layers.0", "decoder.layers.0.final_layer_norm"),
         ("meta", "layers.0.feed_forward", "layers.0.ffn_norm"),
         ("t5", "block.0.layer.1.DenseReluDense", "block.0.layer.1.layer_norm"),
     ],
 )
 def test_a_norm_is_written_where_the_layouts_model_keeps_it(layout, prefix, norm):
-    assert locate(residual(GATED), None, prefix, layout).norms == (norm,)
+    ffn = GATED if find_layout(layout).holds(GATED) else PLAIN
+    assert site_to_write(residual(ffn), prefix, layout).norms == (norm,)
 
 
 def test_a_layout_without_a_place_says_for_what():
     with pytest.raises(bf.BlockforgeError, match="'gpt2' has no place for gate_proj"):
-        locate(GATED, None, "p", "gpt2")
+        site_to_write(GATED, "p", "gpt2")
     with pytest.raises(bf.BlockforgeError, match="did you mean 'llama'"):
-        locate(GATED, None, "p", "lama")
+        site_to_write(GATED, "p", "lama")
 
 
 def test_a_layer_that_is_stored_twice_is_refused():

@@ -1,30 +1,39 @@
 """Checkpoints that mlx-lm has converted, which renames, stacks and rewrites tensors."""
 
 import json
+import pkgutil
 from types import SimpleNamespace
 
 import mlx.core as mx
 import numpy as np
 import pytest
 import torch
-from families.cases import assert_matches
+from families.cases import DBRX, MINIMAX_M3, STEP, assert_matches, config_for
 from families.upstream import assert_computes, layers_in, observe_ffn, tiny_config, tiny_model
 from mlx.utils import tree_flatten
+from mlx_lm import models
 from mlx_lm.models import gpt_oss, llama4
-from mlx_lm.utils import load_model, quantize_model
+from mlx_lm.utils import MODEL_REMAPPING, load_model, quantize_model
+from transformers import CONFIG_MAPPING
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import blockforge as bf
+from blockforge.families.catalog import all_families
 
 # mlx-lm's config classes want fields that transformers no longer writes.
 OLD_FIELDS = {"rope_theta": 1e4, "rope_scaling": None, "partial_rotary_factor": 0.5, "head_dim": 8}
 OLD_FIELDS |= {"n_ctx": 64, "rotary_emb_base": 10000, "rotary_pct": 0.25, "rotary_dim": 4}
 OLD_FIELDS |= {"num_experts": 12, "shared_intermediate_size": 0}
+BAILING_FIELDS = {"layer_group_size": 2, "group_norm_size": 1, "num_shared_experts": 2}
+BAILING_FIELDS |= {"num_experts_per_tok": 3, "n_group": 4, "max_position_embeddings": 64}
+STEP_FIELDS = {"model_type": "step3p5", "num_attention_groups": 4, "moe_num_experts": 12}
+STEP_FIELDS |= {"moe_layers_enum": "1", "mlp_layer_types": None}
 MIXED = {"layer_types": ["linear_attention", "full_attention"]}
 
 # One family for each way in which mlx-lm stores a block, with the sizes that it can build.
 CONVERTED = {
     "afmoe": {"layer_types": ["sliding_attention", "full_attention"]},
+    "dbrx": DBRX,
     "deepseek_v3": {},
     "dots1": {},
     "gpt2": {"n_inner": 128},
@@ -63,6 +72,49 @@ def test_converted_checkpoint_matches_transformers(model_type, tmp_path):
     model = tiny_model(tiny_config(model_type, **CONVERTED[model_type]))
     converted(model, tmp_path)
     assert_matches(model, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "fields"),
+    [
+        ("bailing_hybrid", MIXED, BAILING_FIELDS),
+        ("minimax_m3_vl", {"text_config": ("minimax_m3_vl_text", MINIMAX_M3)}, {}),
+        ("step3p7", {"text_config": ("step3p5", STEP | {"mlp_bias": False})}, STEP_FIELDS),
+    ],
+)
+def test_mlx_lms_renaming_where_it_cannot_load_the_rest(model_type, changes, fields, tmp_path):
+    model = tiny_model(config_for(model_type, changes))
+    model.save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    if fields.get("model_type"):  # mlx-lm has the language model alone
+        config = config["text_config"] | fields
+        (tmp_path / "config.json").write_text(json.dumps(config))
+    theirs, _ = load_model(tmp_path, strict=False, model_config=OLD_FIELDS | fields)
+    weights = dict(tree_flatten(theirs.parameters()))
+    assert any(".switch_mlp." in name for name in weights)
+    mx.eval(weights)
+    mx.save_safetensors(tmp_path / "model.safetensors", weights)
+    assert_matches(model, tmp_path)
+
+
+def test_every_model_of_both_libraries_is_in_the_table_or_beyond_a_spec():
+    names = {module.name for module in pkgutil.iter_modules(models.__path__)} | set(MODEL_REMAPPING)
+    assert (names & set(CONFIG_MAPPING)) - set(all_families()) == {
+        "apertus",  # an activation with weights
+        "bitnet",  # a norm inside the FFN
+        "longcat_flash",  # experts that return their input
+        "muse_spark",  # a norm inside each expert
+        "phimoe",  # a softmax for each choice, over the scores near it
+        *("falcon_mamba", "mamba", "mamba2"),  # no FFN
+    }
+
+
+def test_lfm2s_renormalized_experts_are_refused(tmp_path):
+    config = tiny_config("lfm2_moe", **CONVERTED["lfm2_moe"], norm_topk_prob=True)
+    tiny_model(config).save_pretrained(tmp_path)
+    assert bf.from_pretrained(tmp_path, 0).spec.type == "gated"
+    with pytest.raises(bf.BlockforgeError, match="scores plus 1e-6"):
+        bf.from_pretrained(tmp_path, 1)
 
 
 def test_ernie_without_its_selection_bias_is_refused(tmp_path):

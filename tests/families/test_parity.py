@@ -58,6 +58,12 @@ RELABELLED_CASES = [
         lambda config: ("config.json", {"model_type": "gemma3n", "text_config": config}),
     ),
     (
+        "pixtral",
+        ("mistral", {}),
+        {"model.": "language_model.model."},
+        lambda config: ("config.json", {"model_type": "pixtral", "text_config": config}),
+    ),
+    (
         "qwen2_vl",
         ("qwen2", {}),
         {},

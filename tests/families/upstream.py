@@ -185,7 +185,8 @@ def _stream_after(seen):
         return seen.inputs[seen.layer.altup.router_norm]
     if hasattr(seen.layer, "per_layer_input_gate"):
         return seen.inputs[seen.layer.per_layer_input_gate]
-    return seen.outputs[seen.layer]
+    # Gemma 4 also scales the whole layer's result.
+    return seen.outputs[seen.layer] / float(getattr(seen.layer, "layer_scalar", 1))
 
 
 def assert_computes(block, seen):

@@ -15,6 +15,7 @@ import pytest
 from mlx.utils import tree_flatten, tree_map, tree_unflatten
 
 import blockforge as bf
+from blockforge.nn import chunking
 
 WORLD = mx.distributed.init()
 RANK, RANKS = WORLD.rank(), WORLD.size()
@@ -116,7 +117,8 @@ def same_output_and_gradients(spec, count):
 
 def long_sequences_run_in_parts():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("blockforge.nn.chunking.FEWEST_HIDDEN_BYTES", 1)
+        for policy in ("ON_CPU", "ON_GPU"):
+            patch.setattr(chunking, policy, chunking.Policy(1, 4, 16))
         same_output_and_gradients(SHARED, 150)
 
 
@@ -265,18 +267,38 @@ def peak_of_sharding(spec, stored=lambda array: array):
     assert_peak(lambda: bf.shard(block))
 
 
-def peak_of_from_pretrained():
-    folder = FOLDER / f"llama-{RANK}"
+def peak_of_from_pretrained(model_type, layout, prefix, spec, dtype=None):
+    folder = FOLDER / f"{layout}-{RANK}"
+    folder.mkdir(exist_ok=True)
+    width = spec.get("expert", spec)["inner_dim"]
+    config = {"model_type": model_type, "hidden_size": 256, "num_hidden_layers": 1}
+    config |= {"intermediate_size": width, "n_inner": width, "activation_function": "relu"}
+    if "quantization" in spec:
+        config["quantization"] = spec["quantization"]
+    (folder / "config.json").write_text(json.dumps(config))
+    bf.save(built(spec), path := folder / "model.safetensors", layout=layout, prefix=prefix)
+    largest = max(array.nbytes for array in mx.load(str(path)).values())
+    block = assert_peak(lambda: bf.from_pretrained(folder, dtype=dtype, shard=True), largest)
+    whole = bf.from_pretrained(folder, dtype=dtype)
+    for key, array in weights(block).items():
+        assert mx.array_equal(array, share_of(weights(whole)[key], array.shape)), key
+    assert_close(block(tokens(block, 1)), whole(tokens(block, 1)))
+
+
+def ranks_with_different_checkpoints_take_rank_zeros():
+    folder = FOLDER / f"different-{RANK}"
     folder.mkdir()
-    config = {"model_type": "llama", "hidden_size": 256, "intermediate_size": 2048}
-    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1}))
-    bf.save(built(LARGE), folder / "model.safetensors", prefix="model.layers.0.mlp")
-    block = assert_peak(lambda: bf.from_pretrained(folder, shard=True))
-    assert_close(block(tokens(block, 1)), built(LARGE)(tokens(block, 1)))
+    config = {"model_type": "llama", "hidden_size": 8, "intermediate_size": 24, "mlp_bias": True}
+    (folder / "config.json").write_text(json.dumps(config))
+    spec = RESIDUAL | {"ffn": GATED, "norm": {"type": "rms", "eps": 1e-6}, "placement": "pre"}
+    bf.save(built(spec, RANK), folder / "model.safetensors", layout="llama", prefix=MLP)
+    with pytest.warns(UserWarning, match="now all use rank 0's"):
+        block = bf.from_pretrained(folder, residual=True, shard=True)
+    assert_close(block(tokens(block)), built(spec)(tokens(block)))
 
 
-def assert_peak(make):
-    """`make` must keep its share of the weights, and hold at most one more tensor meanwhile."""
+def assert_peak(make, largest=None):
+    """`make` must keep its share of the weights, and hold little but one tensor besides."""
     mx.synchronize()
     start = mx.get_active_memory()
     mx.reset_peak_memory()
@@ -287,13 +309,27 @@ def assert_peak(make):
     sizes = [array.nbytes for array in weights(bf.build(block.spec)).values()]
     share = sum(sizes) / RANKS
     assert share <= held <= 1.05 * share, (held, share)
-    assert peak <= 1.05 * (share + max(sizes)), (peak, share, max(sizes))
+    # Stacking a share of each expert holds that share twice.
+    allowed = max(largest or max(sizes), max(sizes) / RANKS)
+    assert peak <= 1.05 * (share + allowed), (peak, share, allowed)
     return block
 
 
+MLP = "model.layers.0.mlp"
+MIXTRAL = MOE | {"num_experts": 8, "router_bias": False, "expert": LARGE | {"inner_dim": 512}}
+CHECKPOINTS = {
+    "usual": ("llama", "llama", MLP, LARGE),
+    "cast": ("llama", "llama", MLP, LARGE, "bfloat16"),
+    "quantized": ("llama", "llama", MLP, LARGE | {"quantization": {"group_size": 32}}),
+    "fused": ("phi3", "phi3", MLP, LARGE),
+    "transposed": ("gpt2", "gpt2", "h.0.mlp", PLAIN | {"dim": 256, "inner_dim": 2048}),
+    "per expert": ("mixtral", "mixtral", MLP, MIXTRAL),
+    "stacked and fused": ("mixtral", "mixtral-stacked", MLP, MIXTRAL),
+}
 CASES = {
     **{name: partial(same_output_and_gradients, spec, 5) for name, spec in SPECS.items()},
     "tokens sorted by expert": partial(same_output_and_gradients, SHARED, 40),
+    **{f"loading, {k}": partial(peak_of_from_pretrained, *v) for k, v in CHECKPOINTS.items()},
     "peak": partial(peak_of_sharding, LARGE),
     "peak, transposed": partial(peak_of_sharding, LARGE, mx.transpose),
     "peak, experts": partial(peak_of_sharding, MOE | {"expert": LARGE | {"inner_dim": 512}}),
@@ -312,7 +348,7 @@ CASES = {
         a_share_must_be_whole_groups,
         what_must_come_first_is_an_error_afterwards,
         a_patched_block_with_a_fused_layer,
-        peak_of_from_pretrained,
+        ranks_with_different_checkpoints_take_rank_zeros,
     )
 }
 

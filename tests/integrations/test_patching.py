@@ -41,7 +41,7 @@ ARCHITECTURES = {
 
 
 @pytest.mark.parametrize("model_type", ARCHITECTURES)
-def test_logits_and_weights_stay(model_type):
+def test_logits_and_weights_stay(model_type, both_ways):
     model = tiny_model(model_type)
     long = [list(range(40))]  # enough for tokens to be sorted by expert
     before, weights = (logits(model), logits(model, long)), flat(model.parameters())
@@ -114,7 +114,7 @@ def gradients(model):
 
 
 @pytest.mark.parametrize("form", ["float", "quantized", "lora", "dora", "quantized lora"])
-def test_outputs_and_gradients_of_prepared_models(form):
+def test_outputs_and_gradients_of_prepared_models(form, both_ways):
     model = tiny_model("llama" if form == "dora" else "qwen2_moe")
     if "quantized" in form:
         nn.quantize(model, group_size=32)
@@ -133,7 +133,7 @@ def test_outputs_and_gradients_of_prepared_models(form):
 
 
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16])
-def test_sixteen_bit_experts_run_on_cpu(dtype):
+def test_sixteen_bit_experts_run_on_cpu(dtype, both_ways):
     """Two experts of 4x4 ones on four ones, where mlx-lm's own layers fail on CPU."""
     model = nn.Sequential(SwitchGLU(4, 4, 2, activation=lambda up, gate: up * gate))
     model.apply(lambda array: mx.ones(array.shape, dtype))
@@ -153,7 +153,8 @@ def test_host_experts_on_and_off_the_kernels(quantized, both_ways):
         nn.quantize(model)
     x, indices = mx.random.normal((20, 64)), mx.random.randint(0, 4, (20, 2))
     assert_close(model.layers[0](x, indices), host(x, indices))
-    assert all(type(layer) in KERNEL_LAYERS for layer in model.layers[0]._layers())
+    if mx.default_device() == mx.cpu:
+        assert all(type(layer) in KERNEL_LAYERS for layer in model.layers[0]._layers())
 
 
 def test_a_layer_with_an_array_that_ours_lack_is_called_itself():
@@ -180,7 +181,7 @@ def fine_tuned(model, folder):
 
 
 @pytest.mark.parametrize("model_type", ["phi3", "qwen2_moe"])
-def test_quantize_train_fuse_save_and_reload(model_type, tmp_path):
+def test_quantize_train_fuse_save_and_reload(model_type, tmp_path, both_ways):
     def quantized(patch):
         model = tiny_model(model_type)
         assert not patch or bf.patch(model).swapped

@@ -1,6 +1,7 @@
 import json
 import os
 import random
+import shutil
 import signal
 import socket
 import subprocess
@@ -25,7 +26,8 @@ def free_ports(count):
 
 
 def launch(ranks, *arguments):
-    command = [Path(sys.executable).with_name("mlx.launch"), "--backend", "ring"]
+    folders = os.pathsep.join([os.path.dirname(sys.executable), *os.get_exec_path()])
+    command = [shutil.which("mlx.launch", path=folders), "--backend", "ring"]
     command += ["--hosts", "127.0.0.1", "-n", ranks, "-p", free_ports(ranks)]
     with subprocess.Popen(
         [str(part) for part in (*command, "--", sys.executable, *arguments)],
@@ -50,7 +52,9 @@ ON_FOUR_RANKS = [
     "mixed moe",
     "peak",
     "peak, experts",
-    "peak_of_from_pretrained",
+    "loading, fused",
+    "loading, transposed",
+    "loading, per expert",
     "bias_is_added_once",
     "one_differing_number_is_noticed",
     "refusals_leave_the_block_unchanged",

@@ -246,6 +246,7 @@ gemma4_text:
     =enable_moe_block: {refuse: its experts have norms of their own}
   defaults: {num_hidden_layers: 30, use_double_wide_mlp: false, num_kv_shared_layers: 0,
     enable_moe_block: false}
+gemma4_unified_text: {like: gemma4_text}
 muse_glimmer_text:
   like: gemma2
   when:

@@ -321,8 +321,6 @@ laguna:
     mlp_layer_types: null, num_experts: 256, num_experts_per_tok: 8, moe_intermediate_size: 512,
     shared_expert_intermediate_size: 512, moe_routed_scaling_factor: 1.0,
     moe_router_logit_softcapping: 0.0, moe_apply_router_weight_on_input: false}
-# transformers adds 1e-6 to the sum of the chosen scores. That exceeds 1e-5 of the result only where
-# the sum is under 0.1.
 lfm2_moe:
   like: mistral
   ffn: {activation: silu}
@@ -336,9 +334,14 @@ lfm2_moe:
     top_k: =num_experts_per_tok
     expert: {inner_dim: =moe_intermediate_size}
     score: sigmoid
-    renormalize: =norm_topk_prob
+    renormalize: false
     scale: =routed_scaling_factor
     selection_bias: =use_expert_bias
+  when:
+    =norm_topk_prob and layer >= num_dense_layers:
+      refuse: >-
+        it divides by the sum of the chosen scores plus 1e-6. A spec written by hand, with
+        `renormalize: true`, differs by more than 1e-5 for tokens whose sum is under 0.1
   defaults: {hidden_size: 2048, intermediate_size: 7168, norm_eps: 1.0e-5, num_dense_layers: 2,
     num_experts: 32, num_experts_per_tok: 4, moe_intermediate_size: 1792, norm_topk_prob: true,
     routed_scaling_factor: 1.0, use_expert_bias: true}
@@ -391,8 +394,10 @@ bailing_hybrid:
     ? =at_layer(expert_swiglu_limit_list, layer)
       or at_layer(share_expert_swiglu_limit_list, layer)
     : {refuse: "this layer clamps the gate after the activation, not before"}
-  defaults: {num_hidden_layers: 42, hidden_size: 2560, intermediate_size: 6144,
-    first_k_dense_replace: 2, num_local_experts: 512, moe_intermediate_size: 768,
+    =score_function != 'sigmoid': {refuse: "mlx-lm obeys this field, and transformers ignores it"}
+  defaults: {score_function: sigmoid, num_hidden_layers: 42, hidden_size: 2560,
+    intermediate_size: 6144, first_k_dense_replace: 2, num_local_experts: 512,
+    moe_intermediate_size: 768,
     expert_swiglu_limit_list: null, share_expert_swiglu_limit_list: null}
   aliases: {num_local_experts: num_experts, num_experts_per_tok: num_experts_per_token,
     n_shared_experts: num_shared_experts, norm_topk_prob: moe_renormalize,
@@ -422,3 +427,65 @@ minimax_m3_vl_text:
     dense_intermediate_size: 12288, swiglu_limit: 7.0, mlp_layer_types: null,
     num_local_experts: 128, num_experts_per_tok: 4, intermediate_size: 3072,
     shared_intermediate_size: 3072, routed_scaling_factor: 2.0, swiglu_alpha: 1.702}
+step3p5:
+  like: llama
+  ffn: {activation: silu}
+  residual: {norm: {offset: 1}}
+  offset_stored_with: .switch_mlp.
+  sparse:
+    if: >-
+      =mlp_layer_types[layer] == 'sparse' if mlp_layer_types
+      else layer in numbers(moe_layers_enum) if moe_layers_enum is not None
+      else moe_layer_freq[layer] if moe_layer_freq else layer >= 3
+    module: ["", mlp]
+    layout: [step, deepseek]
+  moe:
+    num_experts: =n_routed_experts
+    top_k: =num_experts_per_tok
+    expert: {inner_dim: =moe_intermediate_size, bias: false}
+    shared: {inner_dim: =share_expert_dim}
+    score: sigmoid
+    renormalize: true
+    scale: =moe_router_scaling_factor
+    selection_bias: true
+  when:
+    =at_layer(swiglu_limits, layer) or at_layer(swiglu_limits_shared, layer):
+      refuse: this layer clamps the gate after the activation, not before
+    ? =not norm_expert_weight or moe_router_activation != 'sigmoid'
+    : {refuse: "the model's own code obeys these fields, and transformers ignores them"}
+  defaults: {num_hidden_layers: 45, intermediate_size: 11264, rms_norm_eps: 1.0e-5,
+    mlp_layer_types: null, moe_layers_enum: null, moe_layer_freq: null, n_routed_experts: 288,
+    num_experts_per_tok: 8, moe_intermediate_size: 1280, share_expert_dim: 1280,
+    moe_router_scaling_factor: 1.0, swiglu_limits: null, swiglu_limits_shared: null,
+    norm_expert_weight: true, moe_router_activation: sigmoid}
+  aliases: {n_routed_experts: [moe_num_experts, num_local_experts], num_experts_per_tok: moe_top_k,
+    share_expert_dim: share_expert_dims}
+dbrx:
+  layers: =n_layers
+  dim: =d_model
+  ffn:
+    type: gated
+    inner_dim: =get(ffn_config, 'ffn_hidden_size', 3584)
+    activation: =get(ffn_act_fn, 'name', 'silu') if ffn_act_fn else 'silu'
+    bias: false
+  residual: {norm: {type: layer, eps: 1.0e-5, bias: false}}
+  block: blocks.{layer}
+  module: ffn
+  norms: [norm_attn_norm.norm_2]
+  layout: dbrx
+  sparse: {if: true}
+  moe:
+    num_experts: =get(ffn_config, 'moe_num_experts', 4)
+    top_k: =get(ffn_config, 'moe_top_k', 1)
+    expert: {}
+    score: softmax
+    renormalize: =moe_normalize_expert_weights is not None
+  when:
+    =moe_normalize_expert_weights not in [None, 1]: {refuse: it divides the scores by another norm}
+  defaults:
+    n_layers: 24
+    d_model: 2048
+    ffn_config: null
+    ffn_act_fn: =get(ffn_config, 'ffn_act_fn', None)
+    moe_normalize_expert_weights: =get(ffn_config, 'moe_normalize_expert_weights', 1)
+  aliases: {n_layers: num_hidden_layers, d_model: hidden_size}

@@ -4,6 +4,7 @@
 gemma3: {wraps: gemma3_text}
 gemma3n: {wraps: gemma3n_text}
 gemma4: {wraps: gemma4_text}
+gemma4_unified: {wraps: gemma4_unified_text}
 kimi_k25:
   wraps: deepseek_v3
   # The released name, and the one that transformers saves.
@@ -14,9 +15,11 @@ minimax_m3_vl: {wraps: minimax_m3_vl_text}
 mistral3: {wraps: mistral}
 muse_glimmer: {wraps: muse_glimmer_text}
 paligemma: {wraps: gemma}
+pixtral: {wraps: mistral}  # mlx-lm's; in transformers this names the vision tower
 qwen2_vl: {wraps: qwen2_vl_text, may_be_flat: true}
 qwen2_5_vl: {wraps: qwen2_5_vl_text, may_be_flat: true}
 qwen3_vl: {wraps: qwen3_vl_text}
 qwen3_vl_moe: {wraps: qwen3_vl_moe_text}
 qwen3_5: {wraps: qwen3_5_text}
 qwen3_5_moe: {wraps: qwen3_5_moe_text}
+step3p7: {wraps: step3p5}

@@ -14,7 +14,6 @@ t5:
   module: DenseReluDense
   norms: [layer_norm]
   layout: t5
-  overflows_float16: true
   defaults:
     is_gated_act: =starts_with(feed_forward_proj, 'gated-')
     dense_act_fn: >-
