@@ -18,8 +18,10 @@ def read_input(path: Path, dim: int) -> Array:
     except OSError:
         raise
     except Exception as error:  # NumPy's header parser lets several kinds through
-        raise BlockforgeError(f"{path} is not a whole .npy file of numbers: {error}") from None
-    if x.dtype.kind not in "fiu":
+        message = f"{path} is not a whole .npy file of numbers, as numpy.save writes"
+        raise BlockforgeError(f"{message}: {error}") from None
+    # NumPy has no bfloat16, so people store its bits as uint16, which would read as large integers.
+    if x.dtype.kind not in "fiu" or x.dtype.name == "uint16":
         raise BlockforgeError(f"{path} holds {x.dtype}; save real numbers, such as float32")
     if x.ndim == 0 or x.shape[-1] != dim:
         raise BlockforgeError(f"{path} has shape {x.shape}; its last axis must be dim, {dim}")

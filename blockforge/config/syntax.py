@@ -103,7 +103,7 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> Unreadable:
     message = str(error.problem)
     if "nesting depth" in message:  # libyaml looks ahead, and so may meet its own limit first
         return Unreadable("limit", TOO_DEEP, offset)
-    if error.context and error.context_mark:
+    if error.context and error.context_mark and error.context_mark.index != offset:
         message += f" {error.context} that starts on line {error.context_mark.line + 1}"
     line = text[text.rfind("\n", 0, offset) + 1 : offset + 1]
     if line.endswith("\t"):

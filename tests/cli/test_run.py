@@ -65,6 +65,7 @@ def test_an_output_that_is_not_finite_gets_a_warning():
     [
         (np.ones((2, 7)), None, "has shape (2, 7); its last axis must be dim, 8"),
         (np.ones((2, 8), complex), None, "holds complex128"),
+        (np.ones((2, 8), np.uint16), None, "holds uint16"),
         (np.array([{}] * 8), None, "not a whole .npy file"),
         (np.ones((2, 8)), 200, "not a whole .npy file"),
         (np.ones((2, 8)), 0, "not a whole .npy file"),
