@@ -138,8 +138,7 @@ def _object(model: type[Model], is_partial: bool = False) -> Schema:
     generated = model.model_json_schema()["properties"]
     required = [] if is_partial else [name for name, must in model.field_names().items() if must]
     properties = {}
-    for name in model.field_names():
-        field = generated[name]
+    for name, field in generated.items():
         schema = _field(name, field.get("anyOf", [field])[0])
         schema = schema if name in required else _nullable(schema)
         has_default = field.get("default") is not None and not is_partial

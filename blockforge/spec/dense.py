@@ -6,6 +6,7 @@ from fractions import Fraction
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, InstanceOf
+from pydantic.json_schema import SkipJsonSchema
 
 from blockforge.errors import Problem
 from blockforge.spec.activations import Activation
@@ -50,7 +51,7 @@ class DenseSpec(BlockSpec):
     out_dtype: WideDtype | None = Field(
         None, description="Keep the last projection and its result in float32, as T5 needs."
     )
-    origin: InstanceOf[Origin] = Field(Origin(), exclude=True)
+    origin: SkipJsonSchema[InstanceOf[Origin]] = Field(Origin(), exclude=True)
 
     @property
     def dim_out(self) -> int | None:
