@@ -22,8 +22,8 @@ KINDS = {
 }
 MIXTURES = """\
 A mixture's layout is that of the released model. An ending names another form: `-stacked` is how
-transformers holds the experts in memory, and `-mlx` how mlx-lm converts them. The names settle the
-form when loading. [layouts.yaml](../blockforge/families/layouts.yaml) has each one's tensors.
+transformers holds the experts in memory, and `-mlx` how mlx-lm converts them. Loading finds the
+form by itself. [layouts.yaml](../blockforge/families/layouts.yaml) has each one's tensors.
 """
 SAMPLES = {"plain": preset("t5-small"), "gated": preset("llama-2-7b")}
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TypeVar
 
-from blockforge.backend import mx, nn, parameters_of, tree_unflatten
+from blockforge.backend import dtype_name, mx, nn, parameters_of, tree_unflatten
 from blockforge.checkpoint.arrays import read_arrays
 from blockforge.checkpoint.folders import Source
 from blockforge.checkpoint.plan import Plan, plan_for
@@ -50,11 +50,11 @@ def safe_in_float16(block: Block, plan: Plan) -> Plan:
     if not (plan.overflows_float16 or out_dtype_of(block.weights_spec.replace(dtype="float16"))):
         return plan
     if _asks_for_dtype(block):
-        is_half = block.weights_spec.dtype == "float16"
+        arrays = parameters_of(block).values()
+        dtypes = {block.weights_spec.dtype, *(dtype_name(array.dtype) for array in arrays)}
     else:
-        stored = (plan.checkpoint.entry(slot.names[0]) for slot in plan.slots.values())
-        is_half = any(entry.dtype == "float16" for entry in stored)
-    return plan._replace(spec=widened(plan.spec)) if is_half else plan
+        dtypes = {plan.checkpoint.entry(slot.names[0]).dtype for slot in plan.slots.values()}
+    return plan._replace(spec=widened(plan.spec)) if "float16" in dtypes else plan
 
 
 def checked_prefix(prefix: str | None) -> str:

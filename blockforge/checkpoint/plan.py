@@ -120,7 +120,7 @@ def _mapped_site(
     mapped = MappedSite.over(site, spec, key_map, prefix, names)
     if not layout and site.layout.name == OWN_LAYOUT and mapped.has_usual_names(spec, prefix):
         # A model's names don't stop meaning what they do, such as a transposition, once mapped.
-        site = locate(bare(spec), names, prefix, None, config)
+        site = locate(bare(spec), names, prefix, None, config)._replace(norms=site.norms)
         mapped = MappedSite.over(site, spec, key_map, prefix, names)
     mapped.require_distinct(spec)
     return mapped

@@ -1,5 +1,6 @@
 """The linear layers of a host model: which ones we know, their widths, and how to run them."""
 
+import copy
 from typing import NamedTuple
 
 from blockforge.backend import nn
@@ -23,6 +24,10 @@ class HostLayer(NamedTuple):
 
 def runnable(layer: nn.Module) -> nn.Module:
     """For a stacked layer of mlx-lm, ours on the same arrays: it has CPU kernels, and 16 bits."""
+    if (inner := without_adapter(layer)) is not layer:
+        adapter = copy.copy(layer)
+        adapter["linear"] = runnable(inner)
+        return adapter
     # Any other array, such as nvfp4's global scale, is one that ours would ignore.
     return _as_ours(layer) if _is_switch(layer) and layer.keys() <= _USUAL_ARRAYS else layer
 

@@ -142,6 +142,22 @@ def test_sixteen_bit_experts_run_on_cpu(dtype, both_ways):
     assert (y.dtype, y.tolist()) == (dtype, [[[64] * 4] * 2])
 
 
+def test_lora_trains_on_sixteen_bit_experts():
+    """On a CPU mlx-lm's own layers fail here, so the reference is the same weights in float32."""
+    ours, stock = tiny_model("mixtral"), tiny_model("mixtral")
+    for model in (ours, stock):
+        model.set_dtype(mx.float16)
+        mx.random.seed(1)
+        linear_to_lora_layers(model.freeze(), 2, LORA)
+    stock.set_dtype(mx.float32)
+    assert not bf.patch(ours).left
+    got, wanted = gradients(ours), gradients(stock)
+    keys = [key for key in wanted if "switch_mlp" in key and key.endswith("lora_b")]
+    assert len(keys) == 6
+    for key in keys:
+        assert_close(got[key], wanted[key], tolerance=2e-2)
+
+
 @pytest.mark.parametrize("quantized", [False, True])
 def test_host_experts_on_and_off_the_kernels(quantized, both_ways):
     host = SwitchGLU(64, 128, 4, bias=True)
