@@ -1,7 +1,7 @@
 """`x @ weight.T + bias` in float32, for weights of any dtype or packing, read where they lie.
 
-Both kernels take (x, x's padded width, tokens, out, out's padded width, weight, scales, biases,
-outputs, depth, bias, the bias's dtype, outputs for each task).
+Both kernels take the same arguments, and each task computes `per_task` of the outputs. The widths
+of x and out are the padded ones. A quantized weight is `scale * code + offset`.
 """
 
 from functools import cache
@@ -12,6 +12,7 @@ from blockforge.kernels.vectors import (
     FLOAT32,
     load,
     load_splat,
+    load_weights,
     multiply_add,
     prefetch,
     read,
@@ -19,7 +20,6 @@ from blockforge.kernels.vectors import (
     splat,
     store,
     total,
-    load_weights,
     write,
 )
 
@@ -56,18 +56,20 @@ def dot_kernel(format: Format, in_pairs: bool) -> Any:
 
     def dot(job: Any, task: int) -> None:
         x, x_width, tokens, out, out_width = job[0], job[1], job[2], job[3], job[4]
-        weight, scales, biases, outputs, depth = job[5], job[6], job[7], job[8], job[9]
+        weight, scales, offsets, outputs, depth = job[5], job[6], job[7], job[8], job[9]
+        bias, bias_dtype, per_task = job[10], job[11], job[12]
         groups, row_bytes = depth // step, depth * bits // 8
 
         def add_group(sums: Any, n: int, group: int, x0: int, x1: int) -> Any:
             first, second = sums
-            scale = bias = total(splat(0))
+            scale = offset = total(splat(0))
             if quantized:
                 scale = read(dtype, scales, n * groups + group)
-                bias = read(dtype, biases, n * groups + group)
+                offset = read(dtype, offsets, n * groups + group)
             for part in range(step // WIDTH):
                 at = weight + n * row_bytes + group * step_bytes + part * (WIDTH * bits // 8)
-                w, k = load_weights(dtype, bits, at, scale, bias), 4 * (group * step + part * WIDTH)
+                w = load_weights(dtype, bits, at, scale, offset)
+                k = 4 * (group * step + part * WIDTH)
                 first = multiply_add(w, load(x0 + k), first)
                 if in_pairs:
                     second = multiply_add(w, load(x1 + k), second)
@@ -77,12 +79,12 @@ def dot_kernel(format: Format, in_pairs: bool) -> Any:
             value = total(sums)
             for k in range(groups * step, depth):
                 value += read(dtype, weight, n * depth + k) * read(FLOAT32, x, token * x_width + k)
-            if job[10]:
-                value += read(job[11], job[10], n)
+            if bias:
+                value += read(bias_dtype, bias, n)
             write(FLOAT32, out, token * out_width + n, value)
 
         # One row from each half of the task, so that memory is read in two unbroken streams.
-        start, stop = task * job[12], min((task + 1) * job[12], outputs)
+        start, stop = task * per_task, min((task + 1) * per_task, outputs)
         half = (stop - start + 1) // 2
         for n0 in range(start, start + half):
             n1 = min(n0 + half, stop - 1)
@@ -115,30 +117,33 @@ def panel_kernel(format: Format, transposed: bool) -> Any:
 
     def panel(job: Any, task: int) -> None:
         x, x_width, tokens, out, out_width = job[0], job[1], job[2], job[3], job[4]
-        weight, scales, biases, outputs, depth = job[5], job[6], job[7], job[8], job[9]
-        block, first = scratch(block_floats), task * job[12]
-        count, panels = min(job[12], outputs - first), (tokens + WIDTH - 1) // WIDTH
+        weight, scales, offsets, outputs, depth = job[5], job[6], job[7], job[8], job[9]
+        bias, bias_dtype, per_task = job[10], job[11], job[12]
+        block, first = scratch(block_floats), task * per_task
+        count, panels = min(per_task, outputs - first), (tokens + WIDTH - 1) // WIDTH
         for n in range(first, first + count):
-            bias = splat(read(job[11], job[10], n)) if job[10] else splat(0)
+            initial = splat(read(bias_dtype, bias, n)) if bias else splat(0)
             for p in range(panels):
-                store(out + _BYTES * (p * out_width + n), bias)
+                store(out + _BYTES * (p * out_width + n), initial)
         for k0 in range(0, depth, BLOCK_DEPTH):
             deep = min(BLOCK_DEPTH, depth - k0)
+            # Widen this block of weights to float32, once for all the tokens.
             if transposed:
                 rows, length, origin, stride = deep, count, k0 * outputs + first, outputs
             else:
                 rows, length, origin, stride = count, deep, first * depth + k0, depth
             for r in range(rows):
                 start, whole = origin + r * stride, length // WIDTH * WIDTH
-                scale = bias_ = total(splat(0))
+                scale = offset = total(splat(0))
                 for c in range(0, whole, WIDTH):
                     if quantized:
                         scale = read(dtype, scales, (start + c) // group_size)
-                        bias_ = read(dtype, biases, (start + c) // group_size)
+                        offset = read(dtype, offsets, (start + c) // group_size)
                     at = weight + (start + c) * bits // 8
-                    store(block + 4 * (r * pitch + c), load_weights(dtype, bits, at, scale, bias_))
+                    store(block + 4 * (r * pitch + c), load_weights(dtype, bits, at, scale, offset))
                 for c in range(whole, length):
                     write(FLOAT32, block, r * pitch + c, read(dtype, weight, start + c))
+            # Add its products to the result, TILE outputs by WIDTH tokens at a time.
             for p in range(panels):
                 xs = x + _BYTES * (p * x_width + k0)
                 for n in range(0, count, TILE):

@@ -76,17 +76,18 @@ READ, WRITE, ADD = range(3)
 
 @cache
 def copy_kernel() -> Any:
-    """Its arguments: the direction, the fields of `Tokens`, and the matrix as `Program` gives it."""
+    """Copies between `Tokens` and some rows of a `Matrix`, a panel for each task."""
 
     def copy(job: Any, task: int) -> None:
-        direction, count, width, lanes = job[0], job[2], job[3], job[4]
-        matrix, dtype, row_stride, stride, row_numbers = job[6], job[7], job[8], job[9], job[10]
-        panel = job[1] + 4 * task * job[5] * lanes
+        direction, address, count, width, lanes = job[0], job[1], job[2], job[3], job[4]
+        padded_width, matrix, dtype, row_stride, stride = job[5], job[6], job[7], job[8], job[9]
+        row_numbers, first_row = job[10], job[11]
+        panel = address + 4 * task * padded_width * lanes
         for start in range(0, width, 128):  # so that this part of the panel stays in the cache
             for lane in range(lanes):
                 # Spare lanes repeat the last token: leftover memory could hold slow subnormals.
                 token = task * lanes + lane
-                row = job[11] + min(token, count - 1)
+                row = first_row + min(token, count - 1)
                 origin = row_stride * (read_integer(row_numbers + 8 * row) if row_numbers else row)
                 if direction == READ:
                     for k in range(start, min(start + 128, width)):

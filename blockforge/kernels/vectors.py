@@ -173,8 +173,8 @@ def scratch(b: Any, floats: int) -> Any:
 
 
 @instruction(VECTOR, CONSTANT, CONSTANT, INT, FLOAT, FLOAT)
-def load_weights(b: Any, dtype: int, bits: int, address: Any, scale: Any, bias: Any) -> Any:
-    """WIDTH weights. Up to 8 bits, they are packed from the low bit up: scale * code + bias."""
+def load_weights(b: Any, dtype: int, bits: int, address: Any, scale: Any, offset: Any) -> Any:
+    """WIDTH weights. Up to 8 bits, they are packed from the low bit up: scale * code + offset."""
     if bits > 8:
         return _widened(b, address, dtype, lambda kind: ir.VectorType(kind, WIDTH))
     if bits == 8:
@@ -186,5 +186,5 @@ def load_weights(b: Any, dtype: int, bits: int, address: Any, scale: Any, bias: 
         words = _spread(b, [b.zext(load_from(b, at, ir.IntType(8 * bits)), word) for at in starts])
         codes = b.lshr(words, words.type([i % 8 * bits for i in range(WIDTH)]))
         codes = b.and_(b.trunc(codes, INTS), INTS(2**bits - 1))
-    operands = b.sitofp(codes, FLOATS), _spread(b, [scale]), _spread(b, [bias])
+    operands = b.sitofp(codes, FLOATS), _spread(b, [scale]), _spread(b, [offset])
     return call(b, f"llvm.fmuladd.v{WIDTH}f32", FLOATS, *operands)
