@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
@@ -10,11 +11,12 @@ from typing import Any
 
 from blockforge.backend import mx, nn
 from blockforge.nn.copies import with_parameters
+from blockforge.nn.layers import ExpertLinear, Router
 from blockforge.nn.substitution import substitute, vjp_of
 from blockforge.nn.tracing import have_values, in_transform
 
 # Exact types, known to compute `x @ weight.T + bias`. A subclass may compute anything.
-KERNEL_LAYERS: set[type] = {nn.Linear, nn.QuantizedLinear}
+KERNEL_LAYERS = frozenset({nn.Linear, nn.QuantizedLinear, ExpertLinear, Router})
 # Below about this many multiply-adds, MLX is done before a kernel has started.
 FEWEST_PRODUCTS = 2**16
 
@@ -109,5 +111,12 @@ def _worth_it(layers: Sequence[nn.Module], x: mx.array) -> bool:
 @cache
 def _kernels() -> Any:
     """Imported on first use, as numba takes a while. On macOS, MLX's CPU matmul is Apple's."""
-    available = sys.platform == "linux" and find_spec("numba") is not None
-    return import_module("blockforge.nn.kernel_call") if available else None
+    if sys.platform != "linux" or find_spec("numba") is None:
+        return None
+    try:
+        numba = import_module("numba")
+    except (ImportError, OSError) as error:  # as it does beside a NumPy that is too new for it
+        message = f"numba did not import ({error}), so blocks run in plain MLX, which is far slower"
+        warnings.warn(message, stacklevel=1)
+        return None
+    return None if numba.config.DISABLE_JIT else import_module("blockforge.nn.kernel_call")

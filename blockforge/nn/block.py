@@ -110,7 +110,9 @@ class Block(nn.Module):
 
 
 def reset_children(module: nn.Module) -> None:
-    for child in module.children().values():
+    for name, child in module.children().items():
+        if name.startswith("_"):  # MLX counts nothing in it as a parameter
+            continue
         if hasattr(child, "reset_parameters"):
             child.reset_parameters()
         elif parameters_of(child):

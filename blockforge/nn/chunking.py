@@ -1,6 +1,7 @@
 """Running a long sequence in plain MLX a part at a time, so that the hidden values stay small."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from blockforge.backend import mx, nn, parameters_of, tree_flatten, tree_unflatten
@@ -53,24 +54,44 @@ def in_parts(
 
     With `recompute`, a gradient computes each part's hidden values again instead of keeping them.
     """
+    rows, shape = x.reshape(-1, x.shape[-1]), (*x.shape[:-1], -1)
+    if recompute and in_transform():
+        random_state: Any = mx.random.state
+        key = random_state[0]
+        y = _recomputing(function, module, rows, parts)
+        if random_state[0] is key:  # or else a second run would draw another dropout mask
+            return y.reshape(shape)
+    # On the module itself, not a copy: its layers may keep statistics of what they see.
+    return _joined(partial(function, module), rows, parts).reshape(shape)
+
+
+def _joined(
+    function: Callable[[mx.array, slice], mx.array], x: mx.array, parts: list[slice]
+) -> mx.array:
+    result = _Rows(len(x))
+    for part in parts:
+        result.place(part, function(result.after_last(x[part]), part))
+    return result.whole
+
+
+def _recomputing(
+    function: Callable[[M, mx.array, slice], mx.array], module: M, x: mx.array, parts: list[slice]
+) -> mx.array:
     floats = {
         key: array
         for key, array in parameters_of(module).items()
         if mx.issubdtype(array.dtype, mx.floating)
     }
 
-    def on(part: slice) -> Callable[..., list[mx.array]]:
-        def pure(x: mx.array, *weights: mx.array) -> list[mx.array]:
-            tree = tree_unflatten(list(zip(floats, weights, strict=True)))
-            return [function(with_parameters(module, tree), x, part)]
+    def using(weights: Sequence[mx.array]) -> Callable[[mx.array, slice], mx.array]:
+        tree = tree_unflatten(list(zip(floats, weights, strict=True)))
+        return partial(function, with_parameters(module, tree))
 
-        return pure
+    def on(part: slice) -> Callable[..., list[mx.array]]:
+        return lambda x, *weights: [using(weights)(x, part)]
 
     def forward(x: mx.array, *weights: mx.array) -> list[mx.array]:
-        result = _Rows(len(x))
-        for part in parts:
-            result.place(part, *on(part)(result.after_last(x[part]), *weights))
-        return [result.whole]
+        return [_joined(using(weights), x, parts)]
 
     def backward(x: mx.array, *arrays: mx.array) -> list[mx.array]:
         *weights, cotangent = arrays
@@ -85,10 +106,7 @@ def in_parts(
             sums = [a + b for a, b in zip(sums, terms, strict=True)] if sums else terms
         return [x_gradient.whole, *sums]
 
-    arguments = [x.reshape(-1, x.shape[-1]), *floats.values()]
-    whole = on(slice(None))
-    (y,) = substitute(forward, whole, arguments, backward) if recompute else forward(*arguments)
-    return y.reshape(*x.shape[:-1], -1)
+    return substitute(forward, on(slice(None)), [x, *floats.values()], backward)[0]
 
 
 class _Rows:
@@ -133,4 +151,9 @@ def _(primals: Any, tangents: Any) -> Any:
 
 @_after.vmap
 def _(inputs: Any, axes: Any) -> Any:
-    return _after(*inputs), axes[0]
+    x, *earlier = inputs
+    if axes[0] is not None:
+        return _after(x, *earlier), axes[0]
+    # Some of MLX's rules go wrong when none of their operands has the mapped axis.
+    size = next(a.shape[axis] for a, axis in zip(inputs, axes, strict=True) if axis is not None)
+    return _after(mx.broadcast_to(x, (size, *x.shape)), *earlier), 0

@@ -39,6 +39,8 @@ class FFN(nn.Module):
         self.__dict__["layer_names"] = tuple(layers)
         hidden = Hidden.of(spec)
         self.hidden = hidden if activation is None else Hidden(activation, hidden.gated)
+        if isinstance(activation, nn.Module):
+            self._activation = activation  # a child, so that `eval()` and `state` reach it
         self.inner_dim = spec.inner_dim or 0
         self.widens_output = spec.out_dtype is not None
 
@@ -63,16 +65,11 @@ class FFN(nn.Module):
         def one_part(ffn: FFN, x: mx.array, part: slice) -> mx.array:
             return ffn._in_mlx(ffn._layers(), x, None if experts is None else experts[part])
 
-        return in_parts(one_part, self, x, parts, self._is_repeatable())
+        # A callable may use arrays that are not among the parameters.
+        return in_parts(one_part, self, x, parts, recompute=self.hidden.is_named)
 
     def _layers(self) -> list[nn.Module]:
         return [self[name] for name in self.layer_names]
-
-    def _is_repeatable(self) -> bool:
-        """Whether a second run gives the same values, from the parameters alone."""
-        # A Dropout of 0, as LoRA layers have, keeps every value.
-        drops = (m.training and m._p_1 < 1 for m in self.modules() if isinstance(m, nn.Dropout))
-        return self.hidden.is_named and not any(drops)
 
     def _in_mlx(self, layers: Sequence[Any], x: mx.array, experts: mx.array | None) -> mx.array:
         if experts is None:

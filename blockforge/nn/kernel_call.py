@@ -9,11 +9,12 @@ import numpy as np
 
 from blockforge.backend import mx
 from blockforge.errors import BlockforgeError
-from blockforge.kernels.compiler import HAS_FLOAT16
+from blockforge.kernels.compiler import HAS_FLOAT16, WIDTH
 from blockforge.kernels.matmul import Format
 from blockforge.kernels.operands import Layer, Matrix
 from blockforge.kernels.program import GradientProgram, Program, address_of, buffer, chunks
 from blockforge.kernels.vectors import BFLOAT16, FLOAT16, FLOAT32
+from blockforge.nn.tracing import in_transform
 
 _DTYPES = {mx.float32: FLOAT32, mx.bfloat16: BFLOAT16} | (
     {mx.float16: FLOAT16} if HAS_FLOAT16 else {}
@@ -48,9 +49,11 @@ def call_for(*fields: Any) -> "KernelCall | None":
             group_size, bits, mode = packing
             scales = arrays[index, "scales"]
             groups = (*shape[:-1], shape[-1] * 32 / bits / group_size)
-            if (mode, dtype, scales[0]) != ("affine", mx.uint32, groups):
+            if (mode, dtype, scales[0]) != ("affine", mx.uint32, groups) or group_size % WIDTH:
                 return None
-            dtype = scales[1] if arrays.get((index, "biases")) == scales else None
+            if arrays.get((index, "biases")) != scales:
+                return None
+            dtype = scales[1]
         if not (
             {signature.dtype, dtype, bias_dtype} <= _DTYPES.keys()
             and bias_shape == shape[:-1]
@@ -89,7 +92,7 @@ class KernelCall:
         trained: tuple[Key, ...],
     ) -> tuple[mx.array, dict[Key, mx.array]]:
         """The gradients of x and of some weights. Each chunk's hidden values are computed again."""
-        sums = {key: mx.zeros(self.arrays[key][0]) for key in trained}
+        sums = {key: _allocate(self.arrays[key][0], mx.float32) for key in trained}
         x_gradient = _allocate(x.shape, x.dtype)
         rows = [x, x_gradient, cotangent.astype(self.result_dtype)]
         self._run(trained, rows, [*weights, *sums.values()], experts)
@@ -107,7 +110,7 @@ class KernelCall:
         try:
             addresses = list(map(address_of, arrays))
         except (BufferError, TypeError):  # some are not row-contiguous
-            arrays = [a if memoryview(a).c_contiguous else mx.contiguous(a) for a in arrays]
+            arrays = list(map(_contiguous, arrays))
             addresses = list(map(address_of, arrays))
         tokens, stacks = addresses[:3], addresses[3:]
         if experts is None:
@@ -181,8 +184,15 @@ def _runs(numbers: Any, experts: int) -> Iterator[tuple[int, int, int]]:
             start += count
 
 
+def _contiguous(array: Any) -> Any:
+    return array if memoryview(array).c_contiguous else mx.contiguous(array)
+
+
 def _allocate(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
-    """An array for the kernels to fill."""
-    if prod(shape) <= 2**15:  # a small copy is quicker than waiting for MLX's own thread
-        return mx.array(np.zeros(shape, np.uint8), dtype)
+    """Zeros for the kernels to write over."""
+    # A small copy is quicker than waiting for MLX's own thread. And a transform may keep the
+    # graph of `mx.zeros`, which `mx.compile` would run again in place of what the kernels wrote.
+    if prod(shape) <= 2**15 or in_transform():
+        # Given the NumPy array itself, MLX can swallow a Ctrl-C.
+        return mx.array(np.zeros(shape, np.uint8).data, dtype)  # type: ignore[arg-type]
     return mx.zeros(shape, dtype)

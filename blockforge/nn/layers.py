@@ -1,13 +1,10 @@
 """Linear layers that MLX lacks: a stack of them for experts, and a float32 one for routers."""
 
 import copy
-from collections.abc import Sequence
 from typing import Any, Self
 
 from blockforge.backend import mx, nn
 from blockforge.errors import BlockforgeError
-from blockforge.nn.accelerated import KERNEL_LAYERS, accelerated
-from blockforge.nn.formula import Primitives
 from blockforge.spec import Packing, Projection, QuantizationSpec
 
 
@@ -76,24 +73,12 @@ class Router(PackableLinear):
     """Logits in float32. It has no `to_quantized`, so that `nn.quantize` leaves it float."""
 
     def __call__(self, x: mx.array) -> mx.array:
-        logits = accelerated(_project, _project_in_mlx, [self], x, dtype=mx.float32)
-        return self.in_mlx(x) if logits is None else logits
-
-    def in_mlx(self, x: mx.array) -> mx.array:
         x = x.astype(mx.float32)
         if "scales" in self:
             logits = mx.quantized_matmul(x, self.weight, **self._packed_operands())
         else:
             logits = x @ self.weight.T
         return logits + self.bias if "bias" in self else logits
-
-
-def _project(ops: Primitives, layers: Sequence[Any], x: Any) -> Any:
-    return ops.project(layers[0], x)
-
-
-def _project_in_mlx(layers: Sequence[Any], x: mx.array) -> Any:
-    return layers[0].in_mlx(x)
 
 
 class ExpertLinear(PackableLinear):
@@ -113,13 +98,19 @@ class ExpertLinear(PackableLinear):
         return y + self.bias[indices][..., None, :] if "bias" in self else y
 
     def to_quantized(
-        self, group_size: int | None = None, bits: int | None = None, mode: str = "affine"
+        self,
+        group_size: int | None = None,
+        bits: int | None = None,
+        mode: str = "affine",
+        quantize_input: bool = False,
     ) -> Self:
+        if quantize_input:
+            raise BlockforgeError(
+                "experts cannot quantize their input; with quantize_input=True, "
+                "give a class_predicate that picks the nn.Linear layers"
+            )
         settings = {"group_size": group_size, "bits": bits, "mode": mode}
-        return self.quantized(QuantizationSpec.model_validate(settings).packing())
-
-
-KERNEL_LAYERS.update([Router, ExpertLinear])
+        return self.quantized(QuantizationSpec.checked(settings).packing())
 
 
 def gather_matmul(x: mx.array, weight: mx.array, indices: mx.array, is_sorted: bool) -> mx.array:

@@ -1,10 +1,16 @@
 """The mixture of experts: one module for every family."""
 
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
 from blockforge.backend import mx
-from blockforge.nn import routing
+from blockforge.nn import mlx_primitives, routing
+from blockforge.nn.accelerated import accelerated
 from blockforge.nn.block import Block, reset_children
 from blockforge.nn.chunking import in_parts, parts_of
 from blockforge.nn.ffn import FFN
+from blockforge.nn.formula import Primitives
 from blockforge.nn.layers import ExpertLinear, Router
 from blockforge.nn.tracing import in_transform
 from blockforge.spec import MoESpec
@@ -72,7 +78,7 @@ class MoE(Block):
             return y
         shared: mx.array = self.shared(x)
         if "shared_gate" in self:
-            shared = shared * mx.sigmoid(self.shared_gate(x)).astype(shared.dtype)
+            shared = shared * mx.sigmoid(_logits_of(self.shared_gate, x)).astype(shared.dtype)
         return y + shared
 
     def route(self, x: mx.array) -> tuple[mx.array, mx.array]:
@@ -91,10 +97,20 @@ class MoE(Block):
 
     def _logits(self, x: mx.array) -> mx.array:
         self.check_input(x)
-        return self.router(x)
+        return _logits_of(self.router, x)
 
     def _choose(self, logits: mx.array) -> tuple[mx.array, mx.array]:
         return routing.choose(self._declared, logits, self.router.get("selection_bias"))
 
     def _extra_repr(self) -> str:
         return f"top_k={self._declared.top_k}, score={self._declared.score}"
+
+
+def _logits_of(router: Router, x: mx.array) -> mx.array:
+    plain = partial(_project, mlx_primitives)
+    logits = accelerated(_project, plain, [router], x, dtype=mx.float32)
+    return router(x) if logits is None else logits
+
+
+def _project(ops: Primitives, layers: Sequence[Any], x: Any) -> Any:
+    return ops.project(layers[0], x)

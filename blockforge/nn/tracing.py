@@ -15,7 +15,7 @@ def in_transform() -> bool:
 @cache
 def _probe() -> Callable[[], bool]:
     # MLX has no such query. But a tracer that outlives its transform counts as a tracer again
-    # during any other, and a compiled function runs its Python each time it is given a tracer.
+    # during any other, and two things tell a tracer from an array.
     leaked: list[mx.array] = []
     runs = 0
 
@@ -29,17 +29,29 @@ def _probe() -> Callable[[], bool]:
         runs += 1
         return x
 
-    def probe() -> bool:
+    def is_not_cached() -> bool:
+        """Quick. But also true on a thread's first call, and wherever MLX cannot compile."""
         before = runs
-        count(leaked[0])
+        count(leaked[0])  # a compiled function runs its Python each time it is given a tracer
         return runs != before
+
+    def is_refused() -> bool:
+        """`async_eval` refuses a tracer before it finds that this one has no value."""
+        try:
+            mx.async_eval(leaked[0])
+        except (ValueError, RuntimeError) as error:
+            return "without a primitive" not in str(error)
+        return True
+
+    def probe() -> bool:
+        return is_not_cached() and is_refused()
 
     def check(x: mx.array) -> mx.array:
         noticed.extend([probe(), probe()])
         return x
 
     noticed: list[bool] = []
-    mx.grad(leak)(mx.array(0.0))
+    mx.vmap(leak)(mx.array([0.0]))
     mx.grad(check)(mx.array(0.0))
     return probe if all(noticed) else lambda: True
 

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
@@ -84,16 +86,37 @@ def test_a_call_after_a_nested_gradient_keeps_the_outer_graph():
     assert_close(mx.grad(with_penalty)(weight, block), mx.grad(with_penalty)(weight, by_hand))
 
 
+@pytest.mark.parametrize("wrap", [lambda loss: loss, mx.checkpoint], ids=["as is", "checkpoint"])
+def test_gradients_that_are_constants_of_a_compiled_function(wrap):
+    block, x = bf.build(GATED, dim=64), mx.random.normal((520, 64))  # beyond a small allocation
+    gradients = mx.grad(wrap(loss_of(block)), (0, 1))
+
+    def scaled(factor):
+        return [factor * array for _, array in tree_flatten(gradients(block.parameters(), x))]
+
+    assert_same_as_plain_mlx(lambda: mx.compile(scaled)(mx.array(2.0)))
+
+
 def test_transforms_are_noticed_and_plain_calls_are_not():
-    seen, x = [], mx.ones(1)
+    def calls():
+        seen, x = [], mx.ones(1)
 
-    def note(x):
-        seen.append(in_transform())
-        return x.sum()
+        def note(x):
+            seen.append(in_transform())
+            return x.sum()
 
-    in_transform()
-    note(x), mx.grad(note)(x), mx.jvp(note, [x], [x]), mx.vmap(note)(x), mx.compile(note)(x), note(x)
-    assert seen == [False, True, True, True, True, False]
+        note(x), mx.grad(note)(x), mx.jvp(note, [x], [x]), mx.vmap(note)(x), mx.compile(note)(x)
+        note(x)
+        return seen
+
+    assert calls() == [False, True, True, True, True, False]
+    with ThreadPoolExecutor() as thread:
+        assert thread.submit(calls).result() == calls()
+    mx.disable_compile()  # as on a machine with no C++ compiler, where nothing is traced for it
+    try:
+        assert calls() == [False, True, True, True, False, False]
+    finally:
+        mx.enable_compile()
 
 
 def transforms(block, x):

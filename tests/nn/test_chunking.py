@@ -6,6 +6,7 @@ from nn.support import GATED, KINDS, PLAIN, assert_close
 
 import blockforge as bf
 from blockforge.nn import chunking
+from blockforge.nn.copies import with_parameters
 
 
 @pytest.fixture
@@ -48,13 +49,65 @@ def test_parts_change_no_value_and_no_derivative(kind, in_parts):
     assert_close(results(), whole)
 
 
-def test_the_gradient_uses_the_dropout_mask_of_the_forward_pass(in_parts):
+def test_mapping_over_the_last_weight_alone(in_parts):
+    block, x = bf.build(GATED, dim=8), mx.random.normal((20, 8))
+
+    @mx.grad
+    def slope(weight):
+        return mx.sin(with_parameters(block, {"down_proj": {"weight": weight}})(x)).sum()
+
+    weights = mx.random.normal((2, 8, 64))
+    whole = mx.stack(list(map(slope, weights)))
     in_parts()
-    block = bf.build(PLAIN, dim=1, inner_dim=1, bias=False, dropout=0.5)
+    assert_close(mx.vmap(slope)(weights), whole)
+
+
+def test_a_layer_that_records_its_input_sees_every_token(in_parts):
+    class Counting(nn.Linear):
+        tokens = 0
+
+        def __call__(self, x):
+            self.tokens += len(x)
+            return super().__call__(x)
+
+    in_parts()
+    block = bf.build(GATED, dim=8)
+    block.down_proj = Counting(64, 8)
+    block(mx.ones((40, 8)))
+    assert block.down_proj.tokens == 40
+
+
+class Masked(nn.Linear):
+    def __call__(self, x):
+        return super().__call__(x) * mx.random.bernoulli(0.5, x.shape)
+
+
+@pytest.mark.parametrize(("dropout", "layer"), [(0.5, nn.Linear), (0, Masked)])
+def test_the_gradient_uses_the_random_mask_of_the_forward_pass(dropout, layer, in_parts):
+    in_parts()
+    block = bf.build(PLAIN, dim=1, inner_dim=1, bias=False, dropout=dropout)
+    block.proj_out = layer(1, 1, bias=False)
     block.apply(mx.ones_like)
     x = mx.ones((40, 1))
     (y,), (gradient,) = mx.vjp(block, [x], [x])
     assert gradient.tolist() == y.tolist()
+
+
+def test_a_gradient_keeps_no_hidden_values(in_parts):
+    block, x = bf.build(PLAIN, dim=2, inner_dim=512), mx.ones((4096, 2))
+    block.proj_in = LoRALinear.from_base(block.proj_in, r=2)  # with its Dropout of 0
+    step = nn.value_and_grad(block, lambda: block(x).square().sum())
+
+    def peak():
+        mx.synchronize()
+        mx.reset_peak_memory()
+        before = mx.get_active_memory()
+        mx.eval(step())
+        return mx.get_peak_memory() - before
+
+    whole = peak()
+    in_parts()
+    assert peak() < whole / 2
 
 
 def test_the_hidden_values_are_never_all_in_memory(in_parts):

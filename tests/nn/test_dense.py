@@ -1,3 +1,4 @@
+import copy
 import os
 import subprocess
 import sys
@@ -7,7 +8,7 @@ import mlx.nn as nn
 import pytest
 import torch
 from mlx_arsenal import ffn as arsenal
-from nn.support import GATED, PLAIN, RESIDUAL, assert_close
+from nn.support import GATED, MOE, PLAIN, RESIDUAL, assert_close
 from transformers.activations import ACT2FN
 
 import blockforge as bf
@@ -70,6 +71,14 @@ def test_the_gelus_are_told_apart(name, value):
     assert block(mx.array([-2.7])).item() == pytest.approx(value, abs=1e-6)
 
 
+def test_the_tanh_gelu_has_a_gradient_all_over_float16():
+    block = scalar_block(PLAIN | {"activation": "gelu_tanh", "bias": False}, proj_in=1, proj_out=1)
+    block.apply(lambda array: array.astype(mx.float16))
+    x = mx.array([[-60000], [-2000], [2000], [60000]], mx.float16)
+    (y,), (slope,) = mx.vjp(block, [x], [mx.ones_like(x)])
+    assert (y[:, 0].tolist(), slope[:, 0].tolist()) == ([0, 0, 2000, 60000], [0, 0, 1, 1])
+
+
 def test_clamp_and_up_offset():
     spec = GATED | {"activation": "identity", "clamp": 2, "up_offset": 1}
     block = scalar_block(spec, gate_proj=1.0, up_proj=-1.0, down_proj=1.0)
@@ -119,6 +128,16 @@ def test_the_gate_is_one_fused_kernel_in_plain_mlx(monkeypatch, tmp_path):
     assert '"Multiply"' not in dot.read_text()
 
 
+def test_eval_reaches_an_activation_that_is_a_module():
+    def output(library):
+        mx.random.seed(1)
+        block = library.FeedForward(16, activation=nn.Sequential(nn.PReLU(), nn.Dropout(0.5)))
+        return copy.deepcopy(block).eval()(mx.ones(16)), block.parameters()
+
+    assert_close(output(bf), output(arsenal))
+    bf.FeedForward(16, activation=nn.PReLU()).reset_parameters()
+
+
 def test_a_callable_activation_keeps_its_state_and_has_no_spec():
     slope = [1.0]
     block = bf.FeedForward(4, activation=lambda x: slope[0] * x, bias=False)
@@ -137,6 +156,8 @@ def test_a_callable_activation_keeps_its_state_and_has_no_spec():
         (lambda: bf.GatedFFN(8, gate_activation="gleu"), "gelu"),
         (lambda: bf.build(GATED), "dim"),
         (lambda: bf.SwiGLU(8)(mx.ones((2, 7))), "last axis must be 8"),
+        (lambda: nn.quantize(bf.build(MOE, dim=64), bits=7), "no bits of 7"),
+        (lambda: nn.quantize(bf.build(MOE, dim=64), mode="nvfp4", quantize_input=True), "experts"),
         (lambda: bf.SwiGLU(2)([1.0, 2.0]), "mx.array"),
     ],
 )
