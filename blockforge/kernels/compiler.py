@@ -1,11 +1,13 @@
 """Compiling a kernel with numba, for this CPU, through a disk cache."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
 import numba
+from numba.core.caching import FunctionCache
 from numba.core.registry import cpu_target
 
 _TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
@@ -31,5 +33,7 @@ def compiled(function: Callable[..., None], variant: object = None, signature: A
     options = {"error_model": "numpy", "_nrt": False}
     try:
         return numba.cfunc(signature, cache=True, **options)(function)
-    except (RuntimeError, OSError):  # nowhere to write the cache
+    except Exception:  # the cache is read-only, full or damaged; any other error comes again
+        with suppress(RuntimeError, OSError):
+            FunctionCache(function).flush()  # so that the next process writes it afresh
         return numba.cfunc(signature, **options)(function)

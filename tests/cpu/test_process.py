@@ -70,6 +70,42 @@ def test_without_numba_blocks_run_in_plain_mlx():
     assert run(script, before="import sys; sys.modules['numba'] = None") == "False"
 
 
+def test_numba_with_its_compiler_turned_off():
+    assert (
+        run(
+            "check(1); print('blockforge.kernels' in sys.modules)",
+            "import sys",
+            NUMBA_DISABLE_JIT="1",
+        )
+        == "False"
+    )
+
+
+def test_a_numba_that_does_not_import_is_one_warning(tmp_path):
+    (tmp_path / "numba.py").write_text("raise ImportError('needs an older NumPy')")
+    script = """
+with warnings.catch_warnings(record=True) as caught:
+    check(1), check(20)
+print(*(warning.message for warning in caught))
+"""
+    said = run(script, before=f"import sys, warnings; sys.path.insert(0, {str(tmp_path)!r})")
+    assert said.count("needs an older NumPy") == 1
+
+
+@pytest.mark.parametrize("suffix", [".nbi", ".nbc"])
+def test_a_damaged_cache_is_written_afresh(suffix, tmp_path, monkeypatch):
+    from blockforge.kernels.compiler import compiled
+
+    def nothing(job, task):
+        pass
+
+    monkeypatch.setattr("numba.config.CACHE_DIR", str(tmp_path))
+    compiled(nothing)
+    (file,) = tmp_path.rglob("*" + suffix)
+    file.write_bytes(file.read_bytes()[:100])
+    assert [compiled(nothing).cache_hits for _ in range(3)] == [0, 0, 1]
+
+
 def test_a_second_process_compiles_nothing():
     script = """
 from numba.core import event
