@@ -30,6 +30,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
+    from blockforge.backend import dtype_name
     from blockforge.checkpoint.capture import read_capture
     from blockforge.checkpoint.loading import load_weights
     from blockforge.checkpoint.verification import Match, Report, verify
@@ -48,9 +49,13 @@ def run(args: Namespace) -> int:
     report = verified(spec)
     # The spec may round the weights on their way in, and only the checkpoint can undo that.
     narrowing = [field for field in ("dtype", "quantization") if getattr(spec, field)]
-    if narrowing and not report and not report.matches and report.error > report.tolerance:
-        data = {field: value for field, value in spec.to_dict().items() if field not in narrowing}
-        exact = verified(parse_spec(data))
+    unrounded = spec.replace(**dict.fromkeys(narrowing))
+    if narrowing and report and report.dtype != dtype_name(expected.dtype):
+        # It passed at a coarser tolerance than the capture's, which the exact weights may allow.
+        exact = verified(unrounded)
+        report = exact if exact.matches else report
+    elif narrowing and not report and not report.matches and report.error > report.tolerance:
+        exact = verified(unrounded)
         change = f"no {' and no '.join(narrowing)}"
         found = [Match(f"{change} and {match.change}", match.error) for match in exact.matches]
         if found := [Match(change, exact.error)] if exact else found:

@@ -241,6 +241,23 @@ def test_a_residual_t5_block_in_float16(upstream, tmp_path):
     assert "activation: gelu_tanh" in changes(bf.verify(block, x, y))
 
 
+@pytest.mark.parametrize(("activation", "status"), [("gelu_tanh", 0), ("gelu", 1)])
+def test_a_float16_t5_spec_does_not_hide_the_wrong_gelu(activation, status, tmp_path):
+    config = tiny_config("t5", feed_forward_proj="gated-gelu")
+    tiny_model(config).save_pretrained(tmp_path)
+    ffn = T5EncoderModel.from_pretrained(tmp_path).encoder.block[1].layer[1].DenseReluDense
+    x = torch.randn(40, config.d_model)
+    save_file({"input": x, "output": ffn(x).detach()}, tmp_path / "io")
+    spec = tmp_path / "spec.yaml"
+    spec.write_text(
+        f"{{type: gated, activation: {activation}, inner_dim: {config.d_ff}, dtype: float16}}"
+    )
+    prefix = "encoder.block.1.layer.1.DenseReluDense"
+    done = cli("verify", spec, "--weights", tmp_path, "--prefix", prefix, "--io", tmp_path / "io")
+    assert done.status == status, done
+    assert ("matches with activation: gelu_tanh" in done.out) == bool(status)
+
+
 def test_the_block_is_run_in_eval_mode_and_left_as_it_was():
     module = Gated()
     block = ported(GATED | {"dropout": 0.5}, module)
