@@ -18,10 +18,10 @@ from blockforge.checkpoint.store import Checkpoint
 from blockforge.config.parse import parse_spec
 from blockforge.factory import build
 from blockforge.families.importing import import_block
-from blockforge.families.layouts import with_ffn
 from blockforge.integrations.sharding import shard_from_parts
 from blockforge.nn.block import Block
 from blockforge.spec.dense import Origin
+from blockforge.spec.ffn import with_ffn
 
 
 def from_pretrained(

@@ -9,10 +9,10 @@ from blockforge.checkpoint.folders import Source
 from blockforge.checkpoint.plan import Plan, plan_for
 from blockforge.checkpoint.store import Checkpoint, listed
 from blockforge.errors import BlockforgeError, shown
-from blockforge.families.layouts import out_dtype_of, widened
 from blockforge.nn.block import Block
 from blockforge.nn.layers import ExpertLinear, Router, packed
 from blockforge.spec import Spec
+from blockforge.spec.ffn import out_dtype_of, widened
 
 AnyBlock = TypeVar("AnyBlock", bound=Block)
 

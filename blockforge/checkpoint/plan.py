@@ -10,11 +10,12 @@ from blockforge.checkpoint.metadata import Saved
 from blockforge.checkpoint.mismatches import CheckpointError, find_mismatches
 from blockforge.checkpoint.store import Checkpoint
 from blockforge.errors import BlockforgeError, Problem
-from blockforge.families.layouts import OWN_LAYOUT, Slot, bare, find_layout, out_dtype_of
+from blockforge.families.layouts import OWN_LAYOUT, Slot, bare, find_layout
 from blockforge.families.locating import locate
 from blockforge.families.quantization import stored_packings
 from blockforge.families.sites import Site, own_site
 from blockforge.spec import Packing, Spec
+from blockforge.spec.ffn import out_dtype_of
 
 
 class Plan(NamedTuple):

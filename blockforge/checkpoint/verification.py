@@ -15,10 +15,10 @@ from blockforge.checkpoint.search import MOST_TIED, Finding, Search
 from blockforge.checkpoint.trials import Trials
 from blockforge.checkpoint.variants import SWAPPED, Variant
 from blockforge.errors import BlockforgeError
-from blockforge.families.layouts import out_dtype_of
 from blockforge.nn.block import Block
 from blockforge.nn.copies import with_parameters
 from blockforge.spec import MoESpec, Spec
+from blockforge.spec.ffn import out_dtype_of
 
 
 class Match(NamedTuple):

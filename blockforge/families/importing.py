@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from blockforge.errors import BlockforgeError, shown
 from blockforge.families.catalog import find_family
 from blockforge.families.layers import Layer, layers_of, layouts_in
-from blockforge.families.layouts import widened
 from blockforge.families.quantization import stored_packings
 from blockforge.families.sites import Site, best_sites, nothing_at
 from blockforge.spec import ResidualSpec, Spec
+from blockforge.spec.ffn import widened
 
 
 class Imported(NamedTuple):

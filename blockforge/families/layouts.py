@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from blockforge.errors import BlockforgeError, shown, suggestion
-from blockforge.spec import BlockSpec, MoESpec, ResidualSpec, Spec
+from blockforge.spec import BlockSpec, MoESpec, ResidualSpec
 from blockforge.spec.base import Shape
 
 OWN_LAYOUT = "blockforge"
@@ -157,20 +157,6 @@ def bare(spec: BlockSpec) -> BlockSpec:
     """The FFN of a spec, without its norms and its quantization."""
     ffn = spec.ffn if isinstance(spec, ResidualSpec) else spec
     return _unquantized(ffn) if ffn.quantization else ffn
-
-
-def out_dtype_of(spec: BlockSpec) -> str | None:
-    return getattr(bare(spec), "out_dtype", None)
-
-
-def widened(spec: Spec) -> Spec:
-    """A dense or residual spec with its last projection in float32."""
-    return with_ffn(spec, out_dtype="float32")
-
-
-def with_ffn(spec: Spec, **changes: Any) -> Spec:
-    """A spec with changes to its FFN, whether or not a residual block is around that."""
-    return spec.replace(ffn=changes) if isinstance(spec, ResidualSpec) else spec.replace(**changes)
 
 
 @cache

@@ -6,10 +6,10 @@ from typing import Any
 
 from blockforge.backend import dtype_name, mx, nn, parameters_of, tree_unflatten
 from blockforge.errors import BlockforgeError
-from blockforge.families.layouts import widened
 from blockforge.nn.ffn import FFN
 from blockforge.nn.layers import Router, packing_of, redraw
 from blockforge.spec import Packing, Spec
+from blockforge.spec.ffn import widened
 
 _FLOATS = (mx.float32, mx.bfloat16, mx.float16)
 
