@@ -5,7 +5,7 @@ import warnings
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
 from math import prod
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -21,6 +21,9 @@ from blockforge.cli.npy import Array, read_input, write_output
 from blockforge.cli.terminal import progress, readable_bytes, readable_count, table
 from blockforge.errors import BlockforgeError, UsageError
 from blockforge.spec import Spec
+
+if TYPE_CHECKING:
+    from blockforge.checkpoint.plan import Plan
 
 EXAMPLES = """\
 blockforge run t5-small
@@ -55,20 +58,22 @@ def run(args: Namespace) -> int:
     dim = spec.require_dim()
     given = read_input(args.input, dim) if args.input else None
     shape = (1, args.tokens or _DEFAULT_TOKENS, dim) if given is None else given.shape
-    is_drawn = args.weights is None
-    _require_memory(spec if is_drawn else _as_loaded(spec, args), prod(shape[:-1]), is_drawn)
+    plan = None if args.weights is None else _plan(spec, args)
+    _require_memory(_as_loaded(spec, plan) if plan else spec, prod(shape[:-1]), plan is None)
     try:
-        return _run(spec, given, shape, args)
+        return _run(spec, plan, given, shape, args)
     except RuntimeError as error:
         if "alloc" not in str(error):
             raise
         raise BlockforgeError(f"the block does not fit in memory: {error}") from None
 
 
-def _run(spec: Spec, given: Array | None, shape: tuple[int, ...], args: Namespace) -> int:
+def _run(
+    spec: Spec, plan: "Plan | None", given: Array | None, shape: tuple[int, ...], args: Namespace
+) -> int:
     from blockforge.backend import dtype_name, mx
 
-    block = _ready_block(spec, args)
+    block = _ready_block(spec, plan, args.seed)
     if given is None:
         given = np.random.default_rng(args.seed).standard_normal(shape, np.float32)
     values: Any = np.array(given, np.float16 if given.dtype.char == "e" else np.float32, order="C")
@@ -77,9 +82,8 @@ def _run(spec: Spec, given: Array | None, shape: tuple[int, ...], args: Namespac
     if dtype := args.dtype or (args.input is None and spec.dtype):
         x = x.astype(getattr(mx, dtype))
     with progress("running"):
-        mx.eval(
-            x, block(x.reshape(-1, shape[-1])[:_WARM_UP_TOKENS])
-        )  # so that compiling is not timed
+        # A first call, so that compiling is not timed.
+        mx.eval(x, block(x.reshape(-1, shape[-1])[:_WARM_UP_TOKENS]))
         start = time.perf_counter()
         y = block(x)
         mx.eval(y)
@@ -101,17 +105,18 @@ def _run(spec: Spec, given: Array | None, shape: tuple[int, ...], args: Namespac
     return 0
 
 
-def _ready_block(spec: Spec, args: Namespace) -> Any:
+def _ready_block(spec: Spec, plan: "Plan | None", seed: int) -> Any:
     from blockforge.backend import mx, parameters_of
     from blockforge.factory import build
 
-    mx.random.seed(args.seed)
+    mx.random.seed(seed)
     block = build(spec)
     block.eval()
-    if args.weights is not None:
-        from blockforge.checkpoint.loading import load_weights
+    if plan:
+        from blockforge.checkpoint.loading import load_planned
 
-        return load_weights(block, args.weights, prefix=args.prefix, layout=args.layout)
+        load_planned(block, plan)
+        return block
     with progress("drawing weights"):
         for array in parameters_of(block).values():  # one at a time, to bound the temporaries
             mx.eval(array)
@@ -119,12 +124,15 @@ def _ready_block(spec: Spec, args: Namespace) -> Any:
     return block
 
 
-def _as_loaded(spec: Spec, args: Namespace) -> Spec:
-    """The spec with the dtype and the quantization that its checkpoint will give it."""
+def _plan(spec: Spec, args: Namespace) -> "Plan":
     from blockforge.checkpoint.plan import plan_for
     from blockforge.checkpoint.store import Checkpoint
 
-    plan = plan_for(spec, Checkpoint(args.weights), args.prefix.rstrip("."), args.layout)
+    return plan_for(spec, Checkpoint(args.weights), args.prefix.rstrip("."), args.layout)
+
+
+def _as_loaded(spec: Spec, plan: "Plan") -> Spec:
+    """The spec with the dtype and the quantization that its checkpoint will give it."""
     stored = {plan.checkpoint.entry(slot.names[0]).dtype for slot in plan.slots.values()}
     dtype = spec.dtype or min(stored & {"bfloat16", "float16"}, default="float32")
     return (plan.spec if plan.spec.quantization else spec).replace(dtype=dtype)
