@@ -3,9 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from pydantic import ValidationError
-
-from blockforge.errors import BlockforgeError, shown
+from blockforge.errors import BlockforgeError, SpecError, shown
 from blockforge.families.sites import Site
 from blockforge.spec import BlockSpec, Packing, QuantizationSpec
 
@@ -42,7 +40,7 @@ def _packing(settings: Mapping[str, Any], module: str) -> Packing:
     chosen = own if isinstance(own, Mapping) else settings
     stated = {field: chosen.get(field) for field in Packing._fields}
     try:
-        return QuantizationSpec.model_validate(stated).packing()
-    except ValidationError:
+        return QuantizationSpec.checked(stated).packing()
+    except SpecError:
         message = f"the config's quantization of {module} is not one that MLX has: {stated}"
         raise BlockforgeError(message) from None
