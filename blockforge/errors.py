@@ -1,7 +1,7 @@
 """The errors that users can cause, and the wording that they share."""
 
 import reprlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from functools import lru_cache
 from typing import Literal, NamedTuple
@@ -81,6 +81,13 @@ class _ShortRepr(reprlib.Repr):
 def shown(value: object) -> str:
     """A short repr of a user's value, safe for any size and any characters."""
     return _ShortRepr().repr(value)
+
+
+def listed(names: Collection[str], limit: int = 6) -> str:
+    """The first few of these names, safe to print."""
+    some = [name if name.isprintable() else ascii(name) for name in list(names)[:limit]]
+    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(name[:200] for name in some) + more
 
 
 def closest(word: object, choices: Iterable[str]) -> str | None:

@@ -4,7 +4,6 @@ from typing import Any
 
 from blockforge.backend import mx, parameters_of, tree_unflatten
 from blockforge.checkpoint.arrays import read_parts
-from blockforge.checkpoint.folders import Source
 from blockforge.checkpoint.loading import (
     attach,
     evaluated,
@@ -12,20 +11,21 @@ from blockforge.checkpoint.loading import (
     load_planned,
     safe_in_float16,
 )
-from blockforge.checkpoint.model_config import require_config
 from blockforge.checkpoint.plan import checked_plan, naming
-from blockforge.checkpoint.store import Checkpoint
 from blockforge.config.parse import parse_spec
 from blockforge.factory import build
 from blockforge.families.importing import import_block
 from blockforge.integrations.sharding import shard_from_parts
 from blockforge.nn.block import Block
+from blockforge.sources.checkpoint import Checkpoint
+from blockforge.sources.folders import ModelSource
+from blockforge.sources.model_config import require_config
 from blockforge.spec.dense import Origin
 from blockforge.spec.ffn import with_ffn
 
 
 def from_pretrained(
-    source: Source,
+    source: ModelSource,
     layer: int | None = None,
     *,
     residual: bool = False,

@@ -2,37 +2,11 @@
 
 from collections.abc import Mapping
 from functools import cache
-from math import prod
-
-import numpy as np
 
 from blockforge.backend import mx
-from blockforge.checkpoint.headers import Header
 from blockforge.checkpoint.plan import Plan
 from blockforge.errors import BlockforgeError
 from blockforge.families.layouts import Slot
-
-
-class TensorFile:
-    """The tensors of one file, each read only when it is evaluated."""
-
-    def __init__(self, header: Header) -> None:
-        self._header = header
-        try:
-            self._lazy = mx.load(str(header.path), format="safetensors")
-        except RuntimeError:  # one tensor of a dtype that MLX lacks fails the whole file
-            self._lazy = {}
-
-    def __getitem__(self, name: str) -> mx.array:
-        if isinstance(self._lazy, dict) and name in self._lazy:
-            return self._lazy[name]
-        path, (shape, dtype, offset) = self._header.path, self._header.entries[name]
-        try:
-            values = np.fromfile(path, dtype.replace("bfloat", "uint"), prod(shape), offset=offset)
-            array = mx.array(values.reshape(shape))  # float64 becomes float32
-        except (OSError, ValueError) as error:
-            raise BlockforgeError(f"cannot read {path}: {error}") from None
-        return array.view(mx.bfloat16) if dtype == "bfloat16" else array
 
 
 def read_arrays(plan: Plan) -> dict[str, mx.array]:
@@ -45,15 +19,7 @@ def read_arrays(plan: Plan) -> dict[str, mx.array]:
 
 def read_parts(plan: Plan) -> dict[str, list[mx.array]]:
     """For each weight key, its array or one for each expert, still unread."""
-    files = {}
-
-    @cache
-    def stored(name: str) -> mx.array:
-        header = plan.checkpoint.header_of(name)
-        if header.path not in files:
-            files[header.path] = TensorFile(header)
-        return files[header.path][name]
-
+    stored = cache(plan.checkpoint.tensor)  # gate and up may be halves of one tensor
     return {
         key: [_from_stored(stored(name), slot) for name in slot.names]
         for key, slot in plan.slots.items()

@@ -9,10 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from blockforge.backend import dtype_name, mx
-from blockforge.checkpoint.arrays import TensorFile
-from blockforge.checkpoint.headers import FLOATS, read_header
-from blockforge.checkpoint.store import listed
-from blockforge.errors import BlockforgeError
+from blockforge.errors import BlockforgeError, listed
+from blockforge.sources.headers import FLOATS, read_header
+from blockforge.sources.tensor_file import TensorFile
 from blockforge.spec import Spec
 
 Floats = NDArray[np.float32]

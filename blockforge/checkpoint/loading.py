@@ -5,12 +5,12 @@ from typing import TypeVar
 
 from blockforge.backend import dtype_name, mx, nn, parameters_of, tree_unflatten
 from blockforge.checkpoint.arrays import read_arrays
-from blockforge.checkpoint.folders import Source
 from blockforge.checkpoint.plan import Plan, plan_for
-from blockforge.checkpoint.store import Checkpoint, listed
-from blockforge.errors import BlockforgeError, shown
+from blockforge.errors import BlockforgeError, listed, shown
 from blockforge.nn.block import Block
 from blockforge.nn.layers import ExpertLinear, Router, packed
+from blockforge.sources.checkpoint import Checkpoint
+from blockforge.sources.folders import ModelSource
 from blockforge.spec import Spec
 from blockforge.spec.ffn import out_dtype_of, widened
 
@@ -21,7 +21,7 @@ _OWN_LAYERS = (nn.Linear, nn.QuantizedLinear, ExpertLinear, Router)
 
 def load_weights(
     block: AnyBlock,
-    source: Source,
+    source: ModelSource,
     prefix: str | None = "",
     *,
     layout: str | None = None,

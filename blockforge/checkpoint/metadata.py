@@ -6,11 +6,11 @@ from typing import NamedTuple, Self
 
 from pydantic import TypeAdapter, ValidationError
 
-from blockforge.checkpoint.model_config import parse_json
 from blockforge.config.parse import parse_spec
 from blockforge.errors import BlockforgeError, shown
 from blockforge.families.layouts import find_layout
 from blockforge.families.sites import Site
+from blockforge.sources.model_config import parse_json
 from blockforge.spec import Spec
 
 FORMAT_VERSION = 1

@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
-from blockforge.checkpoint.headers import FLOATS, Entry
-from blockforge.checkpoint.store import Checkpoint, listed
-from blockforge.errors import KeyPath, Problem, SpecError
+from blockforge.errors import KeyPath, Problem, SpecError, listed
 from blockforge.families.layouts import Slot
 from blockforge.families.sites import Site
+from blockforge.sources.checkpoint import Checkpoint
+from blockforge.sources.headers import FLOATS, Entry
 from blockforge.spec import Spec, Tensor
 
 _SPEC_FIELDS = {"ffn": "ffn", "experts": "expert", "shared": "shared", "norm": "norm"}

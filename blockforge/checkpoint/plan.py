@@ -8,12 +8,12 @@ from typing import NamedTuple
 from blockforge.checkpoint.key_map import MappedSite, checked_key_map, is_norm
 from blockforge.checkpoint.metadata import Saved
 from blockforge.checkpoint.mismatches import CheckpointError, find_mismatches
-from blockforge.checkpoint.store import Checkpoint
 from blockforge.errors import BlockforgeError, Problem
 from blockforge.families.layouts import OWN_LAYOUT, Slot, bare, find_layout
 from blockforge.families.locating import locate
 from blockforge.families.quantization import stored_packings
 from blockforge.families.sites import Site, own_site
+from blockforge.sources.checkpoint import Checkpoint
 from blockforge.spec import Packing, Spec
 from blockforge.spec.ffn import out_dtype_of
 

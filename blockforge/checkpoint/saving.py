@@ -6,22 +6,22 @@ from pathlib import Path
 
 from blockforge.backend import mx, parameters_of
 from blockforge.checkpoint.arrays import arrays_to_store, read_arrays
-from blockforge.checkpoint.atomic import replacing
-from blockforge.checkpoint.folders import Source
-from blockforge.checkpoint.headers import read_header
 from blockforge.checkpoint.loading import attach, checked_prefix, evaluated, require_own_layers
 from blockforge.checkpoint.metadata import VERSION_KEY, Saved
 from blockforge.checkpoint.plan import checked_plan, slots_at
-from blockforge.checkpoint.store import Checkpoint
 from blockforge.errors import BlockforgeError, shown
 from blockforge.factory import build
 from blockforge.families.locating import site_to_write
 from blockforge.nn.block import Block
+from blockforge.sources.atomic import replacing
+from blockforge.sources.checkpoint import Checkpoint
+from blockforge.sources.folders import ModelSource
+from blockforge.sources.headers import read_header
 
 
 def save(
     block: Block,
-    path: Source,
+    path: ModelSource,
     *,
     layout: str | None = None,
     prefix: str | None = "",
@@ -50,7 +50,7 @@ def save(
         raise BlockforgeError(f"cannot write {target}: {cause}") from None
 
 
-def load(source: Source) -> Block:
+def load(source: ModelSource) -> Block:
     """The block that `save` wrote, bit for bit, in eval mode."""
     checkpoint = Checkpoint(source)
     saved = Saved.from_metadata(checkpoint.metadata, checkpoint.label)

@@ -7,9 +7,9 @@ from collections.abc import Collection, Sequence
 from blockforge.checkpoint.metadata import VERSION_KEY
 from blockforge.checkpoint.mismatches import CheckpointError
 from blockforge.checkpoint.plan import plan_for
-from blockforge.checkpoint.store import Checkpoint, listed
-from blockforge.errors import Problem, SpecError
+from blockforge.errors import Problem, SpecError, listed
 from blockforge.families.sites import ffn_prefixes
+from blockforge.sources.checkpoint import Checkpoint
 from blockforge.spec import Spec
 
 _NOT_FOUND = "checkpoint-layout"

@@ -3,13 +3,13 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from blockforge.checkpoint.folders import locate
-from blockforge.checkpoint.model_config import require_config
 from blockforge.checkpoint.plan import naming
-from blockforge.checkpoint.store import Checkpoint
 from blockforge.cli.terminal import emit, note
 from blockforge.config.writing import spec_to_yaml
 from blockforge.families.importing import Imported, import_block
+from blockforge.sources.checkpoint import Checkpoint
+from blockforge.sources.folders import find_folder
+from blockforge.sources.model_config import require_config
 from blockforge.spec import Spec
 
 EXAMPLES = """\
@@ -34,7 +34,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    config = require_config(locate(args.model))
+    config = require_config(find_folder(args.model))
     with naming(config.label):
         imported = import_block(config.data, args.layer, args.stack, args.residual)
     stored_dtype = config.data.get("dtype") or config.data.get("torch_dtype")

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from blockforge.checkpoint.atomic import replacing
 from blockforge.errors import BlockforgeError
+from blockforge.sources.atomic import replacing
 
 Array = np.ndarray[Any, Any]
 

@@ -126,7 +126,7 @@ def _ready_block(spec: Spec, plan: "Plan | None", seed: int) -> Any:
 
 def _plan(spec: Spec, args: Namespace) -> "Plan":
     from blockforge.checkpoint.plan import plan_for
-    from blockforge.checkpoint.store import Checkpoint
+    from blockforge.sources.checkpoint import Checkpoint
 
     return plan_for(spec, Checkpoint(args.weights), args.prefix.rstrip("."), args.layout)
 

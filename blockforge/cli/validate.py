@@ -133,8 +133,8 @@ def _checkpoint_check(args: Namespace) -> CheckpointCheck:
         if args.prefix or args.layout:
             raise UsageError("--prefix and --layout need --checkpoint")
         return lambda specs: {}
-    from blockforge.checkpoint.store import Checkpoint
     from blockforge.checkpoint.validation import checkpoint_problems
+    from blockforge.sources.checkpoint import Checkpoint
 
     checkpoint, prefix = Checkpoint(args.checkpoint), args.prefix.rstrip(".")
 

@@ -16,7 +16,7 @@ from checkpoint.support import (
 from huggingface_hub.errors import OfflineModeIsEnabled
 
 import blockforge as bf
-from blockforge.checkpoint import hub
+from blockforge.sources import hub
 
 
 def test_a_layer_in_the_dtype_asked_for(tmp_path):

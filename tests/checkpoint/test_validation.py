@@ -6,9 +6,9 @@ import pytest
 from checkpoint.support import GATED, MOE, PLAIN, RESIDUAL, tensors_for, write, write_llama
 
 import blockforge as bf
-from blockforge.checkpoint.store import Checkpoint
 from blockforge.checkpoint.validation import checkpoint_problems
 from blockforge.config.parse import parse_spec
+from blockforge.sources.checkpoint import Checkpoint
 
 
 def problems(source, *specs, **options):
@@ -68,7 +68,7 @@ def test_no_mlx_is_imported(tmp_path):
     write_llama(tmp_path)
     code = f"""
 import sys
-from blockforge.checkpoint.store import Checkpoint
+from blockforge.sources.checkpoint import Checkpoint
 from blockforge.checkpoint.validation import checkpoint_problems
 from blockforge.config.parse import parse_spec
 print(checkpoint_problems([parse_spec({GATED})], Checkpoint(sys.argv[1])))

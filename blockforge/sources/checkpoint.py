@@ -3,17 +3,22 @@
 from collections.abc import Collection
 from functools import cached_property
 from pathlib import PurePosixPath
+from typing import TYPE_CHECKING
 
-from blockforge.checkpoint.folders import Folder, Source, locate
-from blockforge.checkpoint.headers import CONVERT_PICKLE, Entry, Header, read_header
-from blockforge.checkpoint.model_config import (
+from blockforge.errors import BlockforgeError, listed, shown
+from blockforge.sources.folders import Folder, ModelSource, find_folder
+from blockforge.sources.headers import CONVERT_PICKLE, Entry, Header, read_header
+from blockforge.sources.model_config import (
     ModelConfig,
     find_config,
     is_config_name,
     is_index_name,
     read_json,
 )
-from blockforge.errors import BlockforgeError, shown
+
+if TYPE_CHECKING:
+    from blockforge.backend import mx
+    from blockforge.sources.tensor_file import TensorFile
 
 _USUAL_FILES = [
     f"{stem}.safetensors" for stem in ("model", "diffusion_pytorch_model", "consolidated")
@@ -21,20 +26,14 @@ _USUAL_FILES = [
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 
 
-def listed(names: Collection[str], limit: int = 6) -> str:
-    """The first few of these names, safe to print."""
-    some = [name if name.isprintable() else ascii(name) for name in list(names)[:limit]]
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
-    return ", ".join(name[:200] for name in some) + more
-
-
 class Checkpoint:
     """A safetensors file, an index, a folder or a Hub id."""
 
-    def __init__(self, source: Source) -> None:
-        self.folder = locate(source)
+    def __init__(self, source: ModelSource) -> None:
+        self.folder = find_folder(source)
         self.label = self.folder.label_of(self.folder.chosen)
         self._headers: dict[str, Header] = {}
+        self._tensor_files: dict[str, TensorFile] = {}
         self._unlisted: dict[str, list[str]] = {}
 
     @cached_property
@@ -52,6 +51,16 @@ class Checkpoint:
 
     def entry(self, name: str) -> Entry:
         return self.header_of(name).entries[name]
+
+    def tensor(self, name: str) -> "mx.array":
+        """The stored array, which is read when it is evaluated and is not kept here."""
+        from blockforge.sources.tensor_file import TensorFile  # the rest needs no MLX
+
+        file = self._homes[name]
+        header = self.header_of(name)
+        if file not in self._tensor_files:
+            self._tensor_files[file] = TensorFile(header)
+        return self._tensor_files[file][name]
 
     def label_of(self, name: str) -> str:
         """The file that holds this tensor, for messages."""

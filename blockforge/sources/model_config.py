@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from blockforge.checkpoint.folders import Folder
-from blockforge.checkpoint.headers import IS_LFS_POINTER, LFS_POINTER, read_header
 from blockforge.errors import BlockforgeError, shown
+from blockforge.sources.folders import Folder
+from blockforge.sources.headers import IS_LFS_POINTER, LFS_POINTER, read_header
 
 MAX_JSON_BYTES = 32 * 2**20
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from blockforge.errors import BlockforgeError, UsageError, shown
 
-Source = str | os.PathLike[str]
+ModelSource = str | os.PathLike[str]
 
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
 _FILE_SUFFIXES = (".safetensors", ".json", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".npy")
@@ -25,7 +25,7 @@ class Folder(NamedTuple):
         return self.label if name is None else os.path.normpath(f"{self.label}/{name}")
 
 
-def locate(source: Source) -> Folder:
+def find_folder(source: ModelSource) -> Folder:
     """The folder for a file, a folder or a Hub id. What exists on disk wins over the Hub."""
     if not isinstance(source, str | os.PathLike) or source == "":
         what = shown(source) if source == "" else f"a {type(source).__name__}"
@@ -62,7 +62,7 @@ def _may_be_hub_id(source: str) -> bool:
 
 def _on_hub(source: str) -> Folder:
     """`owner/name`, or `owner/name/a/folder/or/file` inside it."""
-    from blockforge.checkpoint import hub  # slow to import
+    from blockforge.sources import hub  # slow to import
 
     parts = source.split("/")
     repository, inside = "/".join(parts[:2]), parts[2:]

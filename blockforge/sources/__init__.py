@@ -1,0 +1,1 @@
+"""Files: folders, the Hub, safetensors headers and atomic writes."""
