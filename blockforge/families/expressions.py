@@ -43,8 +43,8 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-class Fields:
-    """A config as its own class would read it, with the variables of the table."""
+class ConfigValues:
+    """The values that formulas read: a config's fields, their defaults, and the layer's number."""
 
     def __init__(
         self, config: Mapping[str, Any], family: Mapping[str, Any], layer: int = 0

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from blockforge.errors import BlockforgeError, shown
 from blockforge.families.catalog import find_family
-from blockforge.families.layers import Layer, layers_of, layouts_in
+from blockforge.families.layers import ModelLayer, layers_of, layouts_in
 from blockforge.families.quantization import stored_packings
 from blockforge.families.sites import Site, best_sites, nothing_at
 from blockforge.spec import ResidualSpec, Spec
@@ -19,7 +19,7 @@ class Imported(NamedTuple):
     spec: Spec
     layers: int
     config: Mapping[str, Any]
-    layer: Layer
+    layer: ModelLayer
 
     @property
     def family(self) -> str:
@@ -67,7 +67,7 @@ def import_block(
     return Imported(chosen.spec(residual), count, config, chosen)
 
 
-def _require_alike(layers: list[Layer], residual: bool) -> None:
+def _require_alike(layers: list[ModelLayer], residual: bool) -> None:
     kinds: dict[Spec | str, list[int]] = {}
     for layer in layers:
         try:

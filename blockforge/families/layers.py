@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from blockforge.config.parse import parse_spec
 from blockforge.errors import BlockforgeError, KeyPath, SpecError, dotted, shown, suggestion
 from blockforge.families.catalog import Family, merged
-from blockforge.families.expressions import Fields, as_list
+from blockforge.families.expressions import ConfigValues, as_list
 from blockforge.families.layouts import Layout, forms_of, joined
 from blockforge.families.sites import Site
 from blockforge.spec import Spec
@@ -28,9 +28,11 @@ _ROOTS = (
 _ACTIVATIONS = {"gelu_fast": "gelu_tanh", "gelu_accurate": "gelu_tanh"}
 
 
-class Layer(NamedTuple):
+class ModelLayer(NamedTuple):
+    """One layer of a model, with its family's entry as it applies to that layer."""
+
     entry: Family
-    fields: Fields
+    values: ConfigValues
     number: int
     is_moe: bool
 
@@ -66,11 +68,11 @@ class Layer(NamedTuple):
             formulas = {"type": "residual", **self.entry["residual"], "ffn": formulas}
         formulas = {**formulas, "dim": self.entry["dim"]}
         try:
-            return parse_spec(_respelt(self.fields.required(formulas)))
+            return parse_spec(_respelt(self.values.required(formulas)))
         except SpecError as error:
             causes = [
                 f"{dotted(problem.path)}: {problem.message}"
-                + self.fields.inputs(_at(formulas, problem.path))
+                + self.values.inputs(_at(formulas, problem.path))
                 for problem in error.problems
             ]
             raise BlockforgeError(f"{name}: " + "; ".join(causes)) from None
@@ -79,26 +81,28 @@ class Layer(NamedTuple):
         moe = {"type": "moe", **self.entry["moe"]}
         for part in ("expert", "shared"):
             moe[part] = None if moe.get(part) is None else merged(self.entry["ffn"], moe[part])
-        if moe["shared"] and self.fields.required(moe["shared"]["inner_dim"]) == 0:
+        if moe["shared"] and self.values.required(moe["shared"]["inner_dim"]) == 0:
             moe |= {"shared": None, "shared_gate": None}
         groups = moe.get("groups")
-        if groups and self.fields.resolve(groups["count"]) == self.fields.resolve(groups["top_k"]):
+        if groups and self.values.resolve(groups["count"]) == self.values.resolve(groups["top_k"]):
             moe["groups"] = None  # every group is open
         return moe
 
 
-def layers_of(family: Family, config: Mapping[str, Any], stack: str | None) -> list[Layer]:
+def layers_of(family: Family, config: Mapping[str, Any], stack: str | None) -> list[ModelLayer]:
     family = _in_stack(family, stack)
-    fields = Fields(config, family)
+    values = ConfigValues(config, family)
     if changed := _set_per_layer(config) & set(family["defaults"]):
         raise BlockforgeError(
             f"`per_layer_config` is not supported for {', '.join(sorted(changed))}"
         )
-    count = fields.required(family["layers"])
+    count = values.required(family["layers"])
     if isinstance(count, bool) or count not in range(1, MAX_LAYERS + 1):
-        read = fields.inputs(family["layers"])
+        read = values.inputs(family["layers"])
         raise BlockforgeError(f"the layer count must be a number from 1 to {MAX_LAYERS}{read}")
-    return [_layer(family, Fields(config, family, number), number) for number in range(int(count))]
+    return [
+        _layer(family, ConfigValues(config, family, number), number) for number in range(int(count))
+    ]
 
 
 def layouts_in(entry: Family) -> list[Layout]:
@@ -130,16 +134,16 @@ def _in_stack(family: Family, stack: str | None) -> Family:
     return merged(family, stacks[stack])
 
 
-def _layer(entry: Family, fields: Fields, number: int) -> Layer:
-    is_moe = "sparse" in entry and fields.holds(entry["sparse"]["if"])
+def _layer(entry: Family, values: ConfigValues, number: int) -> ModelLayer:
+    is_moe = "sparse" in entry and values.holds(entry["sparse"]["if"])
     if is_moe:
         entry = merged(entry, entry["sparse"])
     for condition, changes in entry.get("when", {}).items():
-        if changes and fields.holds(condition):
-            cause = fields.inputs(condition)
+        if changes and values.holds(condition):
+            cause = values.inputs(condition)
             reasons = {k: changes[k] + cause for k in ("refuse", "no_residual") if k in changes}
             entry = merged(entry, changes | reasons)
-    return Layer(entry, fields, number, is_moe)
+    return ModelLayer(entry, values, number, is_moe)
 
 
 def _respelt(data: dict[str, Any]) -> dict[str, Any]:

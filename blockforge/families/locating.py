@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from blockforge.errors import BlockforgeError, shown
 from blockforge.families.catalog import all_families, find_family
 from blockforge.families.expressions import as_list
-from blockforge.families.layers import Layer, layers_of, layouts_in, variants_of
+from blockforge.families.layers import ModelLayer, layers_of, layouts_in, variants_of
 from blockforge.families.layouts import OWN_LAYOUT, Layout, all_layouts, bare, find_layout, joined
 from blockforge.families.sites import Site, best_sites, has_norms, is_complete, nothing_at, own_site
 from blockforge.spec import BlockSpec, ResidualSpec
@@ -49,7 +49,11 @@ def locate(
 
 
 def _by_names(
-    spec: BlockSpec, names: Collection[str], prefix: str, chosen: Layout | None, usual: list[Layer]
+    spec: BlockSpec,
+    names: Collection[str],
+    prefix: str,
+    chosen: Layout | None,
+    usual: list[ModelLayer],
 ) -> Site:
     """The site that the names alone point to. Where they leave it open, the model's usual one."""
     prefixes = [prefix]
@@ -76,8 +80,8 @@ def _by_names(
 
 
 @lru_cache(1)  # a checkpoint's every layer may be asked about
-def _layers_in(config: str) -> list[Layer]:
-    layers: list[Layer] = []
+def _layers_in(config: str) -> list[ModelLayer]:
+    layers: list[ModelLayer] = []
     with suppress(BlockforgeError):  # a hand-written spec needs no family
         family, text_config = find_family(json.loads(config))
         for stack in family.get("stacks") or [None]:
@@ -85,7 +89,7 @@ def _layers_in(config: str) -> list[Layer]:
     return layers
 
 
-def _require_offset_apart(layers: list[Layer], names: Collection[str]) -> None:
+def _require_offset_apart(layers: list[ModelLayer], names: Collection[str]) -> None:
     if layers and layers[0].has_offset_stored(names):
         raise BlockforgeError(
             "mlx-lm has added the norm's offset to these weights; remove `offset` from the spec"
