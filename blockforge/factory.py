@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from blockforge.backend import mx
+from blockforge.backend import mx, tree_unflatten
 from blockforge.config.loading import resolve_spec
 from blockforge.nn.block import Block
 from blockforge.nn.constructors import FeedForward, GatedFFN
@@ -21,7 +21,9 @@ def build(source: Any, /, *, key: str | None = None, **overrides: Any) -> Block:
     spec.require_dim()
     block = _assemble(spec)
     if spec.dtype is not None:
-        block.set_dtype(getattr(mx, spec.dtype))
+        # Not `set_dtype`, which would draw the weights in order to check them.
+        block.update(tree_unflatten(block.cast_parameters(getattr(mx, spec.dtype))))
+        block.redeclare(dtype=spec.dtype)
     block.pack(spec.packings())
     return block
 

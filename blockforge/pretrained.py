@@ -9,7 +9,6 @@ from blockforge.checkpoint.loading import (
     evaluated,
     fitted_arrays,
     load_planned,
-    safe_in_float16,
 )
 from blockforge.checkpoint.plan import checked_plan, naming
 from blockforge.config.parse import parse_spec
@@ -20,8 +19,6 @@ from blockforge.nn.block import Block
 from blockforge.sources.checkpoint import Checkpoint
 from blockforge.sources.folders import ModelSource
 from blockforge.sources.model_config import require_config
-from blockforge.spec.dense import Origin
-from blockforge.spec.ffn import with_ffn
 
 
 def from_pretrained(
@@ -49,13 +46,10 @@ def from_pretrained(
     with naming(checkpoint.label):
         spec, site = imported.locate(names)
     plan = checked_plan(spec, site, checkpoint)
-    if plan.overflows_float16:  # also if `set_dtype` makes it float16 later
-        spec = with_ffn(spec, origin=Origin(overflows_float16=True))
     block = build(spec, dtype=dtype)
     if not shard or mx.distributed.init().size() == 1:
         load_planned(block, plan)
         return block
-    plan = safe_in_float16(block, plan)
     attach(block, plan, fitted_arrays(block, plan))  # these give shapes and dtypes, and stay unread
     shard_from_parts(block, read_parts(plan))
     block.update(tree_unflatten(list(evaluated(parameters_of(block), plan).items())))

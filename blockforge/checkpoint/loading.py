@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TypeVar
 
-from blockforge.backend import dtype_name, mx, nn, parameters_of, tree_unflatten
+from blockforge.backend import mx, nn, tree_unflatten
 from blockforge.checkpoint.arrays import read_arrays
 from blockforge.checkpoint.plan import Plan, plan_for
 from blockforge.errors import BlockforgeError, listed, shown
@@ -12,7 +12,7 @@ from blockforge.nn.layers import ExpertLinear, Router, packed
 from blockforge.sources.checkpoint import Checkpoint
 from blockforge.sources.folders import ModelSource
 from blockforge.spec import Spec
-from blockforge.spec.ffn import out_dtype_of, widened
+from blockforge.spec.ffn import with_ffn
 
 AnyBlock = TypeVar("AnyBlock", bound=Block)
 
@@ -40,21 +40,7 @@ def load_weights(
 
 
 def load_planned(block: Block, plan: Plan) -> None:
-    plan = safe_in_float16(block, plan)
     attach(block, plan, evaluated(fitted_arrays(block, plan), plan))
-
-
-def safe_in_float16(block: Block, plan: Plan) -> Plan:
-    """The plan with `out_dtype: float32`, if the weights need it in the dtype they will have."""
-    # A preset knows whether it overflows, under whatever names its weights come.
-    if not (plan.overflows_float16 or out_dtype_of(block.weights_spec.replace(dtype="float16"))):
-        return plan
-    if _asks_for_dtype(block):
-        arrays = parameters_of(block).values()
-        dtypes = {block.weights_spec.dtype, *(dtype_name(array.dtype) for array in arrays)}
-    else:
-        dtypes = {plan.checkpoint.entry(slot.names[0]).dtype for slot in plan.slots.values()}
-    return plan._replace(spec=widened(plan.spec)) if "float16" in dtypes else plan
 
 
 def checked_prefix(prefix: str | None) -> str:
@@ -76,7 +62,7 @@ def require_own_layers(block: Block, action: str) -> Spec:
         if (kind := type(block.projection(path))) not in _OWN_LAYERS:
             raise _not_its_own(action, f"{path} is a {kind.__name__}")
     wanted = spec.parameter_shapes()
-    found = {key: array.shape for key, array in parameters_of(block).items()}
+    found = {key: array.shape for key, array in block.weights().items()}
     if differing := [key for key in wanted | found if wanted.get(key) != found.get(key)]:
         raise _not_its_own(action, f"its spec does not describe {listed(differing)}")
     return spec
@@ -91,14 +77,17 @@ def _not_its_own(action: str, cause: str) -> BlockforgeError:
 
 def fitted_arrays(block: Block, plan: Plan) -> dict[str, mx.array]:
     """The stored arrays, unevaluated, in the dtypes and packings that the block asks for."""
-    arrays, current, tensors = read_arrays(plan), parameters_of(block), plan.spec.tensors()
-    spec = block.weights_spec
-    asks = _asks_for_dtype(block)
-    for key, array in arrays.items():
-        if dtype := tensors[key].dtype:
-            arrays[key] = array.astype(getattr(mx, dtype))
-        elif asks:
-            arrays[key] = array.astype(_float_dtype(key, current, spec))
+    arrays, current, spec = read_arrays(plan), block.weights(), block.weights_spec
+    if _asks_for_dtype(block):
+        dtypes = {key: _float_dtype(key, current, spec) for key in arrays}
+    else:
+        dtypes = {key: array.dtype for key, array in arrays.items()}
+    stored = with_ffn(plan.spec, overflows_float16=True) if plan.overflows_float16 else plan.spec
+    is_float16 = mx.float16 in dtypes.values()
+    for key, tensor in (
+        (stored.replace(dtype="float16") if is_float16 else stored).tensors().items()
+    ):
+        arrays[key] = arrays[key].astype(getattr(mx, tensor.dtype) if tensor.dtype else dtypes[key])
     for path in spec.packings().keys() - plan.spec.packings().keys():
         parts = packed(arrays[f"{path}.weight"], spec.packings()[path])
         arrays |= {f"{path}.{name}": array for name, array in parts.items()}
@@ -107,7 +96,7 @@ def fitted_arrays(block: Block, plan: Plan) -> dict[str, mx.array]:
 
 def _asks_for_dtype(block: Block) -> bool:
     inner = (child for child in block.values() if isinstance(child, Block))
-    return block.has_own_dtype or any(map(_asks_for_dtype, inner))
+    return block._declared.dtype is not None or any(map(_asks_for_dtype, inner))
 
 
 def _float_dtype(key: str, current: Mapping[str, mx.array], spec: Spec) -> mx.Dtype:
@@ -144,9 +133,10 @@ def _overflowed(array: mx.array, key: str, plan: Plan) -> bool:
 
 def attach(block: Block, plan: Plan, arrays: Mapping[str, mx.array]) -> None:
     """Put checked arrays into the block. Nothing here can fail halfway."""
-    if out_dtype_of(plan.spec) != out_dtype_of(block.weights_spec):
-        block.widen_output()
+    if plan.overflows_float16:
+        change = {"overflows_float16": True}
+        block.redeclare(**({"ffn": change} if plan.spec.type == "residual" else change))
     already = block.weights_spec.packings()
     block.pack({path: p for path, p in plan.spec.packings().items() if path not in already})
-    block.update(tree_unflatten(list(arrays.items())))
+    block.update(tree_unflatten(block.as_parameters(arrays)))
     block.eval()

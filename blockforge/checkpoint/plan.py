@@ -15,7 +15,7 @@ from blockforge.families.quantization import stored_packings
 from blockforge.families.sites import Site, own_site
 from blockforge.sources.checkpoint import Checkpoint
 from blockforge.spec import Packing, Spec
-from blockforge.spec.ffn import out_dtype_of
+from blockforge.spec.ffn import overflows_float16
 
 
 class Plan(NamedTuple):
@@ -46,7 +46,7 @@ def plan_for(
             site = locate(spec, names, prefix, layout, config)
     stored = _as_stored(spec, site, checkpoint, saved)
     plan = checked_plan(stored, site, checkpoint, names)
-    was_wide = saved and out_dtype_of(saved.spec)
+    was_wide = saved and overflows_float16(saved.spec) and bare(spec).type != "moe"
     return plan._replace(overflows_float16=True) if was_wide else plan
 
 

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from blockforge.backend import mx, parameters_of
+from blockforge.backend import mx
 from blockforge.checkpoint.arrays import arrays_to_store, read_arrays
 from blockforge.checkpoint.loading import attach, checked_prefix, evaluated, require_own_layers
 from blockforge.checkpoint.metadata import VERSION_KEY, Saved
@@ -35,7 +35,7 @@ def save(
     require_own_layers(block, "save")
     spec, prefix = block.spec, checked_prefix(prefix)
     site = site_to_write(spec, prefix, layout, [norms] if isinstance(norms, str) else norms)
-    arrays = parameters_of(block)
+    arrays = block.weights()
     tensors = arrays_to_store(arrays, slots_at(site, spec))
     if not isinstance(path, str | os.PathLike):
         raise BlockforgeError(f"expected the path of a file to write, not {shown(path)}")
@@ -59,7 +59,7 @@ def load(source: ModelSource) -> Block:
             f"{checkpoint.label} holds no spec, as `save` did not write it; "
             "use from_pretrained, or build the block and call load_weights"
         )
-    plan = checked_plan(saved.spec, saved.site, checkpoint)
+    plan = checked_plan(saved.spec, saved.site, checkpoint)._replace(overflows_float16=False)
     block = build(saved.spec)
     attach(block, plan, evaluated(read_arrays(plan), plan))
     return block

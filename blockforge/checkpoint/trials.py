@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from blockforge.backend import mx, parameters_of, tree_unflatten
+from blockforge.backend import mx, tree_unflatten
 from blockforge.checkpoint.arrays import fused, unfused
 from blockforge.checkpoint.capture import Flags, Floats, Precision, as_rows
 from blockforge.checkpoint.variants import Order, Variant, dense_parts
@@ -32,7 +32,7 @@ class Trials:
     def __init__(self, block: Block) -> None:
         spec = block.weights_spec
         self.base = Variant(spec.replace(quantization=None, dtype="float32"))
-        self._block, self._arrays, self._packings = block, parameters_of(block), spec.packings()
+        self._block, self._arrays, self._packings = block, block.weights(), spec.packings()
         sizes = [(one.inputs, one.outputs) for one in spec.projections().values()]
         kept = max(3, _KEPT_WEIGHTS // max(inputs * outputs for inputs, outputs in sizes))
         self._weight = lru_cache(kept)(self._widened)

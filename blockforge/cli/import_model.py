@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from blockforge.checkpoint.plan import naming
-from blockforge.cli.terminal import emit, note
+from blockforge.cli.terminal import emit
 from blockforge.config.writing import spec_to_yaml
 from blockforge.families.importing import Imported, import_block
 from blockforge.sources.checkpoint import Checkpoint
@@ -37,13 +37,12 @@ def run(args: Namespace) -> int:
     config = require_config(find_folder(args.model))
     with naming(config.label):
         imported = import_block(config.data, args.layer, args.stack, args.residual)
-    stored_dtype = config.data.get("dtype") or config.data.get("torch_dtype")
-    spec = imported.in_dtype(_as_stored(imported, args.model), str(stored_dtype))
+    spec = _as_stored(imported, args.model)
+    if (config.data.get("dtype") or config.data.get("torch_dtype")) == "float16":
+        spec = spec.replace(dtype="float16").replace(dtype=None)  # T5 gains its `out_dtype`
     layers = f"all {imported.layers} layers" if args.layer is None else f"layer {args.layer}"
     origin = [config.label, imported.family, args.stack, layers]
     emit(spec_to_yaml(spec, comment=", ".join(filter(None, origin))).rstrip("\n"))
-    if imported.in_dtype(spec, "float16") != spec:
-        note("in float16 this model overflows unless its FFN has `out_dtype: float32`")
     return 0
 
 

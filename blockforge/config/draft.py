@@ -14,7 +14,6 @@ from blockforge.errors import KeyPath, Problem, SpecError, closest, shown
 from blockforge.presets import all_presets, find_preset
 from blockforge.spec import SPEC_TYPES, BlockSpec, GroupsSpec, NormSpec, QuantizationSpec
 from blockforge.spec.activations import gated_advice
-from blockforge.spec.dense import Origin
 from blockforge.spec.model import INNER_FIELDS, Model
 from blockforge.spec.overrides import overridden
 from blockforge.spec.quantization import QuantizationSettings
@@ -111,8 +110,6 @@ class Draft:
             near = closest(name, all_presets())
             return self._expand(near, changes, path) if near else (changes, False)
         base = preset.spec
-        if preset.overflows_float16:
-            base = base | {"origin": Origin(overflows_float16=True)}
         data = overridden(base, changes)
         if _is_another_dim(changes.get("dim"), base) and (asked := _widths_to_ask(base, changes)):
             message = (
@@ -124,7 +121,7 @@ class Draft:
 
     def _fields(self, data: Data, path: KeyPath, model: type[Model], is_whole: bool = True) -> None:
         fields = model.field_names()
-        for key in [key for key in data if not (key in fields or type(data[key]) is Origin)]:
+        for key in [key for key in data if key not in fields]:
             message, meant = advice.unknown_field(key, model)
             self._rename(data, path, key, meant, message)
         for name, is_required in fields.items():
@@ -167,7 +164,7 @@ def as_written(source: Any, depth: int = 0) -> Any:
     if isinstance(source, str):
         return {"preset": source}
     if isinstance(source, BlockSpec):
-        return source.to_data()
+        return source.to_dict()
     if not isinstance(source, Mapping):
         return source
     if depth > len(SPEC_TYPES):

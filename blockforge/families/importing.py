@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 
 from blockforge.errors import BlockforgeError, shown
 from blockforge.families.catalog import find_family
-from blockforge.families.layers import ModelLayer, layers_of, layouts_in
+from blockforge.families.layers import ModelLayer, layers_of
 from blockforge.families.quantization import stored_packings
 from blockforge.families.sites import Site, best_sites, nothing_at
 from blockforge.spec import ResidualSpec, Spec
-from blockforge.spec.ffn import widened
 
 
 class Imported(NamedTuple):
@@ -41,11 +40,6 @@ class Imported(NamedTuple):
         if is_residual and self.layer.has_offset_stored(names):
             spec = spec.replace(norm={"offset": 0})
         return spec.with_packings(stored_packings(spec, site, names, self.config)), site
-
-    def in_dtype(self, spec: Spec, dtype: str) -> Spec:
-        """The spec for weights of this dtype: in float16, T5 needs its last projection wider."""
-        overflows = dtype == "float16" and layouts_in(self.layer.entry)[0].overflows_float16
-        return widened(spec) if overflows else spec
 
 
 def import_block(

@@ -4,7 +4,7 @@ import copy
 from typing import NamedTuple
 
 from blockforge.backend import nn
-from blockforge.nn.layers import ExpertLinear, input_width
+from blockforge.nn.layers import ExpertLinear, input_width, without_adapter
 from blockforge.spec.quantization import MODES
 
 # By name, because importing mlx-lm takes seconds and a host may not come from it.
@@ -44,11 +44,6 @@ def _as_ours(layer: nn.Module) -> ExpertLinear:
         ours.bits = ours.bits or MODES[ours.mode].bits[0]
         ours.group_size = ours.group_size or MODES[ours.mode].group_size[0]
     return ours
-
-
-def without_adapter(layer: nn.Module) -> nn.Module:
-    """The layer inside a LoRA or DoRA wrapper, or else the layer itself."""
-    return layer["linear"] if "lora_a" in layer and "linear" in layer else layer
 
 
 def linear_children(module: nn.Module) -> dict[str, HostLayer]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from blockforge.backend import mx, nn
-from blockforge.integrations.host_layers import runnable, without_adapter
+from blockforge.integrations.host_layers import runnable
 from blockforge.nn.dense import DenseBlock
 from blockforge.nn.ffn import FFN
 from blockforge.nn.moe import Experts
@@ -15,14 +15,6 @@ class HostedBlock(DenseBlock):
 
     def __init__(self, spec: PlainSpec | GatedSpec, host: nn.Module, names: Sequence[str]) -> None:
         _take_over(self, spec, host, names)
-        self._declared = spec
-
-    def projection(self, path: str) -> nn.Module:
-        """The host's layer for one of the spec's projections. A fused one serves for two."""
-        *inputs, output = self.layer_names
-        paths = list(self._declared.projections())
-        name = output if path == paths[-1] else inputs[paths.index(path) % len(inputs)]
-        return without_adapter(self[name])
 
 
 class HostedExperts(Experts):

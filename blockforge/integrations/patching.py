@@ -10,12 +10,13 @@ from typing import Any
 
 from blockforge.backend import mx, nn, parameters_of
 from blockforge.errors import BlockforgeError, SpecError
-from blockforge.integrations.host_layers import HostLayer, chain, linear_children, without_adapter
+from blockforge.integrations.host_layers import HostLayer, chain, linear_children
 from blockforge.integrations.hosted import HostedBlock, HostedExperts
 from blockforge.integrations.probing import probe
 from blockforge.integrations.trial import Differs
 from blockforge.nn.block import Block
 from blockforge.nn.ffn import FFN
+from blockforge.nn.layers import without_adapter
 from blockforge.spec import GatedSpec, PlainSpec
 
 # Only for the report: a module of such a class is listed even if we can make nothing of it.

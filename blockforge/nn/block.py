@@ -1,15 +1,16 @@
-"""What every block has: a spec that follows its weights, and ways to change them."""
+"""What every block has: a spec that follows its weights, and ways to read and change them."""
 
 from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any
 
 from blockforge.backend import dtype_name, mx, nn, parameters_of, tree_unflatten
-from blockforge.errors import BlockforgeError
+from blockforge.errors import BlockforgeError, shown
 from blockforge.nn.ffn import FFN
-from blockforge.nn.layers import Router, packing_of, redraw
+from blockforge.nn.finite import require_no_overflow
+from blockforge.nn.layers import Router, packing_of, redraw, without_adapter
+from blockforge.nn.tracing import in_transform
 from blockforge.spec import Packing, Spec
-from blockforge.spec.ffn import widened
 
 _FLOATS = (mx.float32, mx.bfloat16, mx.float16)
 
@@ -17,9 +18,9 @@ _FLOATS = (mx.float32, mx.bfloat16, mx.float16)
 class Block(nn.Module):
     """The base of plain, gated, moe and residual blocks."""
 
+    # What the user asked for. Without a dtype there, loaded weights keep the checkpoint's.
     _declared: Spec
-    # Whether a dtype was asked for. If not, loaded weights keep the checkpoint's.
-    has_own_dtype = False
+    _has_checked_float16 = False
 
     def __call__(self, x: mx.array) -> mx.array:
         raise NotImplementedError
@@ -32,21 +33,55 @@ class Block(nn.Module):
     @property
     def weights_spec(self) -> Spec:
         """`spec`, but also for a callable activation, which it gives as `identity`."""
-        spec = self._declared
         packings = {
             path: packing
-            for path in spec.projections()
-            if (packing := packing_of(self.projection(path)))
+            for path in self._declared.projections()
+            if (packing := packing_of(without_adapter(self.projection(path))))
         }
-        spec = spec.with_packings(packings)
-        dtype = self._common_dtype(spec)
-        if dtype != spec.dtype:
-            spec = spec.model_validate(spec.to_dict() | {"dtype": dtype})
-        return spec
+        return self._in_current_dtype(self._declared.with_packings(packings))
+
+    def layer_path(self, path: str) -> str:
+        """Where the layer is that plays a role of the spec, such as `ffn.gate_proj`."""
+        *parents, role = path.split(".")
+        owner = reduce(getattr, parents, self)
+        return ".".join([*parents, owner.roles[role]]) if isinstance(owner, FFN) else path
 
     def projection(self, path: str) -> nn.Module:
-        """The layer at one of the spec's projection paths."""
-        return reduce(getattr, path.split("."), self)
+        """The layer that plays a role of the spec."""
+        return reduce(getattr, self.layer_path(path).split("."), self)
+
+    def weights(self) -> dict[str, mx.array]:
+        """The arrays under the spec's weight keys, whatever the layers are called."""
+        arrays = parameters_of(self)
+        found: dict[str, mx.array] = {}
+        for name, keys in self.keys_of_parameters().items():
+            whole = arrays[name]
+            parts = mx.split(whole, 2, _outputs_axis(name)) if len(keys) == 2 else [whole]
+            found |= dict(zip(keys, parts, strict=True))
+        return found
+
+    def as_parameters(self, weights: Mapping[str, mx.array]) -> dict[str, mx.array]:
+        """The reverse of `weights`: the same arrays under the names of the block's parameters."""
+        parts: dict[str, list[mx.array]] = {}
+        for key in sorted(weights):  # gate before up
+            path, _, tensor = key.rpartition(".")
+            parts.setdefault(f"{self.layer_path(path)}.{tensor}", []).append(weights[key])
+        return {
+            name: mx.concatenate(arrays, _outputs_axis(name)) if len(arrays) == 2 else arrays[0]
+            for name, arrays in parts.items()
+        }
+
+    def keys_of_parameters(self) -> dict[str, list[str]]:
+        """The weight key of each parameter, or two for a fused layer. An activation's have none."""
+        roles: dict[str, list[str]] = {}
+        for path in self._declared.projections():
+            roles.setdefault(self.layer_path(path), []).append(path)
+        return {
+            name: [f"{role}.{tensor}" for role in roles.get(layer, [layer])]
+            for name in parameters_of(self)
+            for layer, _, tensor in [name.rpartition(".")]
+            if layer in roles or "activation" not in layer.split(".")
+        }
 
     def reset_parameters(self) -> None:
         """Draw fresh weights. Dtypes, quantization and what is frozen stay as they are."""
@@ -55,28 +90,42 @@ class Block(nn.Module):
     def set_dtype(
         self, dtype: mx.Dtype, predicate: Callable[[mx.Dtype], bool] | None = None
     ) -> None:
-        """Cast the float weights, except those that the spec keeps in float32."""
-        wanted = predicate or (lambda dtype: mx.issubdtype(dtype, mx.floating))
-        if dtype == mx.float16:  # a preset that is known to overflow gains an `out_dtype`
-            spec = self._declared
-            _redeclare(self, spec.replace(dtype="float16").replace(dtype=spec.dtype))
-        pinned = _pinned_keys(self._declared)
-        cast = {
-            key: array.astype(mx.float32 if key in pinned else dtype)
-            for key, array in parameters_of(self).items()
-            if wanted(array.dtype)
-        }
-        self.update(tree_unflatten(cast) if cast else {})
-        for module in self.modules():
-            if isinstance(module, Block):
-                module.has_own_dtype = True
+        """Cast the float weights, except those that the spec keeps in float32.
 
-    def widen_output(self) -> None:
-        """Give a dense block, or the one inside a residual block, `out_dtype: float32`."""
-        _redeclare(self, widened(self._declared))
-        for path, projection in self._declared.projections().items():
-            if projection.dtype:
-                self.projection(path).set_dtype(mx.float32)
+        Raises BlockforgeError, and changes nothing, for a dtype that is not a float or a weight
+        that is too large for it.
+        """
+        if not (isinstance(dtype, mx.Dtype) and mx.issubdtype(dtype, mx.floating)):
+            raise BlockforgeError(
+                f"set_dtype takes a float dtype such as mx.bfloat16, not {shown(dtype)}; "
+                "for integer weights, use nn.quantize"
+            )
+        name = dtype_name(dtype) if dtype in _FLOATS else None
+        cast = self.cast_parameters(dtype, predicate)
+        if not in_transform():
+            require_no_overflow(cast)
+        self.update(tree_unflatten(cast) if cast else {})
+        self.redeclare(dtype=name)
+
+    def cast_parameters(
+        self, dtype: mx.Dtype, predicate: Callable[[mx.Dtype], bool] | None = None
+    ) -> dict[str, mx.array]:
+        """The float parameters as `set_dtype` would leave them, not yet evaluated."""
+        pinned = self._float32_parameters(dtype)
+        return {
+            name: array.astype(mx.float32 if name in pinned else dtype)
+            for name, array in parameters_of(self).items()
+            if mx.issubdtype(array.dtype, mx.floating) and (not predicate or predicate(array.dtype))
+        }
+
+    def redeclare(self, **changes: Any) -> None:
+        """Change fields of the spec that need no other layers, here and in the blocks inside."""
+        self._declared = self._declared.replace(**changes)
+        for name, inner in self._declared.inner_specs().items():
+            module = self["experts" if name == "expert" else name]
+            module._declared = inner
+            if isinstance(module, Block):
+                module.redeclare(dtype=self._declared.dtype)
 
     def pack(self, packings: Mapping[str, Packing]) -> None:
         """Quantize the float projections at these paths, routers included."""
@@ -84,56 +133,71 @@ class Block(nn.Module):
             layer = self.projection(path)
             if isinstance(layer, Router):
                 layer = layer.quantized(packing)
-            else:
+            elif "scales" not in layer:  # a fused layer comes twice
                 layer = layer.to_quantized(**packing._asdict())
-            self.update_modules(tree_unflatten([(path, layer)]))
+            self.update_modules(tree_unflatten([(self.layer_path(path), layer)]))
 
-    def check_input(self, x: mx.array) -> None:
+    def first_layer(self) -> nn.Module:
+        """The layer that the input meets first."""
+        raise NotImplementedError
+
+    def checked_input(self, x: mx.array) -> mx.array:
+        """x in floats, provided that it fits the block and no cast has ruined the weights."""
         dim = self._declared.dim
         if not isinstance(x, mx.array):
             raise BlockforgeError(f"the input must be an mx.array, not {type(x).__name__}")
         if x.ndim == 0 or x.shape[-1] != dim:
             raise BlockforgeError(f"the input has shape {x.shape}; its last axis must be {dim}")
+        layer = self.first_layer()
+        weight = layer.get("biases" if "scales" in layer else "weight")
+        if weight is not None and weight.dtype not in (mx.float32, mx.bfloat16):
+            self._check_cast(weight.dtype)
+        if x.dtype in _FLOATS or x.dtype == mx.float64:
+            return x
+        if x.dtype == mx.complex64:
+            raise BlockforgeError("the input is complex; a block takes real numbers")
+        return x.astype(mx.float32)
 
-    def _common_dtype(self, spec: Spec) -> str | None:
-        pinned = _pinned_keys(spec)
-        dtypes = {
-            array.dtype
-            for key, array in parameters_of(self).items()
-            if key not in pinned and array.dtype in _FLOATS
+    def _check_cast(self, dtype: mx.Dtype) -> None:
+        """A parent module casts our weights without telling us, so the next call looks at them."""
+        if not mx.issubdtype(dtype, mx.floating):
+            raise BlockforgeError(
+                f"the weights were cast to {dtype_name(dtype)}, which has lost their values; "
+                "load them again, and for integer weights use nn.quantize"
+            )
+        if not self._has_checked_float16 and not in_transform():
+            require_no_overflow(parameters_of(self))
+            self._has_checked_float16 = True
+
+    def _in_current_dtype(self, spec: Spec) -> Spec:
+        dtypes = {name: a.dtype for name, a in parameters_of(self).items() if a.dtype in _FLOATS}
+        if dtypes.keys() <= self._float32_parameters(mx.float32):
+            return spec  # the floating-point quantization modes store integers alone
+        for dtype in set(dtypes.values()):
+            pinned = self._float32_parameters(dtype)
+            if {other for name, other in dtypes.items() if name not in pinned} == {dtype}:
+                is_default = dtype == mx.float32 and spec.dtype is None
+                return spec if is_default else spec.replace(dtype=dtype_name(dtype))
+        return spec.replace(dtype=None)
+
+    def _float32_parameters(self, dtype: mx.Dtype) -> set[str]:
+        """Those that stay float32 when the others have this dtype."""
+        spec = self._declared.replace(dtype="float16") if dtype == mx.float16 else self._declared
+        return {key for key, tensor in spec.vectors().items() if tensor.dtype} | {
+            f"{self.layer_path(path)}.{name}"
+            for path, projection in spec.projections().items()
+            if projection.dtype
+            for name in ("weight", "scales", "biases", "bias")
         }
-        if not dtypes:  # the floating-point quantization modes store integers alone
-            return spec.dtype
-        if len(dtypes) > 1 or (dtypes == {mx.float32} and not self.has_own_dtype):
-            return None
-        return dtype_name(dtypes.pop())
+
+
+def _outputs_axis(name: str) -> int:
+    return -1 if name.endswith(".bias") else -2
 
 
 def reset_children(module: nn.Module) -> None:
     for name, child in module.children().items():
-        if name.startswith("_"):  # MLX counts nothing in it as a parameter
-            continue
         if hasattr(child, "reset_parameters"):
             child.reset_parameters()
-        elif parameters_of(child):
+        elif parameters_of(child) and name != "activation":  # we can't draw a user's own module
             redraw(child)
-
-
-def _redeclare(module: nn.Module, spec: Any) -> None:
-    """Give a module, and those inside it, a spec that differs in `out_dtype` alone."""
-    if isinstance(module, Block):
-        module._declared = spec
-    if isinstance(module, FFN):
-        module.widens_output = spec.out_dtype is not None
-    for name, inner in spec.inner_specs().items():
-        _redeclare(module["experts" if name == "expert" else name], inner)
-
-
-def _pinned_keys(spec: Spec) -> set[str]:
-    keys = {key for key, tensor in spec.vectors().items() if tensor.dtype}
-    return keys | {
-        f"{path}.{name}"
-        for path, projection in spec.projections().items()
-        if projection.dtype
-        for name in ("weight", "scales", "biases", "bias")
-    }

@@ -13,6 +13,8 @@ from blockforge.spec import GatedSpec, PlainSpec, Spec
 class DenseBlock(FFN, Block):
     """An FFN whose projections are `nn.Linear` children."""
 
+    _declared: PlainSpec | GatedSpec
+
     def __init__(
         self,
         spec: PlainSpec | GatedSpec,
@@ -23,7 +25,6 @@ class DenseBlock(FFN, Block):
             for name, projection in spec.projections().items()
         }
         super().__init__(spec, layers, activation)
-        self._declared = spec
 
     @classmethod
     def from_spec(cls, spec: PlainSpec | GatedSpec) -> Self:
@@ -42,5 +43,7 @@ class DenseBlock(FFN, Block):
         return self.weights_spec
 
     def __call__(self, x: mx.array) -> mx.array:
-        self.check_input(x)
-        return self.forward(x)
+        return self.forward(self.checked_input(x))
+
+    def first_layer(self) -> nn.Module:
+        return self[next(iter(self.roles.values()))]  # type: ignore[no-any-return]

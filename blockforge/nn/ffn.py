@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
+from itertools import cycle
 from typing import Any
 
 from blockforge.backend import mx, nn
@@ -9,7 +10,7 @@ from blockforge.nn import mlx_primitives
 from blockforge.nn.accelerated import accelerated
 from blockforge.nn.chunking import in_parts, parts_of
 from blockforge.nn.formula import Hidden, feed_forward
-from blockforge.spec import DenseSpec
+from blockforge.spec import DenseSpec, GatedSpec
 
 # Below this many rows, sorting them by expert costs more than it saves.
 _SORT_FROM_ROWS = 64
@@ -23,26 +24,44 @@ def _formula_of(hidden: Hidden) -> Callable[..., Any]:
 class FFN(nn.Module):
     """Owns the projections. They are looked up on each call, as LoRA and sharding replace them."""
 
+    _declared: DenseSpec
+    # From each projection of the spec to the name of its layer. In a patched model the names are
+    # the model's own, whatever they suggest, and gate and up may be one fused layer.
+    roles: dict[str, str]
+
     def __init__(
         self,
         spec: DenseSpec,
         layers: Mapping[str, nn.Module],
         activation: Callable[[mx.array], mx.array] | None = None,
     ) -> None:
-        """`layers` are the input projections and then the output one, under any names."""
+        """`layers` are the input projections, gate first, and then the output one."""
         super().__init__()
         for name, layer in layers.items():
             setattr(self, name, layer)
         if spec.dropout:
             self.dropout = nn.Dropout(spec.dropout)
-        # Set directly: a Module would file a tuple among its parameters.
-        self.__dict__["layer_names"] = tuple(layers)
-        hidden = Hidden.of(spec)
-        self.hidden = hidden if activation is None else Hidden(activation, hidden.gated)
-        if isinstance(activation, nn.Module):
-            self._activation = activation  # a child, so that `eval()` and `state` reach it
-        self.inner_dim = spec.inner_dim or 0
-        self.widens_output = spec.out_dtype is not None
+        *inputs, output = layers
+        roles = dict(zip(spec.input_names, cycle(inputs))) | {spec.output_name: output}
+        self.__dict__["roles"] = roles  # a Module would file a dict among its parameters
+        self._declared = spec
+        self._hidden = Hidden.of(spec) if activation is None else None
+        if activation is not None:
+            self.activation = activation  # a module becomes a child, so its weights are trained
+
+    @property
+    def layer_names(self) -> list[str]:
+        """The input layers, gate first, and then the output layer."""
+        return [*dict.fromkeys(self.roles.values())]
+
+    @property
+    def hidden(self) -> Hidden:
+        return self._hidden or Hidden(self.activation, isinstance(self._declared, GatedSpec))
+
+    def has_float32_result(self, dtype: mx.Dtype) -> bool:
+        """Whether the last projection works in float32, for an input of this dtype."""
+        spec = self._declared
+        return bool(spec.out_dtype) or (spec.overflows_float16 and dtype == mx.float16)
 
     def forward(self, x: mx.array, experts: mx.array | None = None) -> mx.array:
         """The FFN of x. With `experts`, x is (rows, dim) and each row has its own expert."""
@@ -54,11 +73,12 @@ class FFN(nn.Module):
                 layers,
                 x,
                 experts,
-                mx.float32 if self.widens_output else None,
+                mx.float32 if self.has_float32_result(x.dtype) else None,
             )
             if result is not None:
                 return result
-        parts = parts_of(x, self.inner_dim * x.itemsize * (1 + self.hidden.gated))
+        inner_dim = self._declared.inner_dim or 0
+        parts = parts_of(x, inner_dim * x.itemsize * (1 + self.hidden.gated))
         if parts is None:
             return self._in_mlx(layers, x, experts)
 
@@ -86,7 +106,7 @@ class FFN(nn.Module):
         def finish(hidden: mx.array) -> mx.array:
             if "dropout" in self:
                 hidden = self.dropout(hidden)
-            return output(hidden.astype(mx.float32) if self.widens_output else hidden)
+            return output(hidden.astype(mx.float32) if self.has_float32_result(x.dtype) else hidden)
 
         result: mx.array = feed_forward(self.hidden, mlx_primitives, [*inputs, finish], x)
         return result

@@ -12,6 +12,11 @@ def packing_of(layer: nn.Module) -> Packing | None:
     return Packing(layer.group_size, layer.bits, layer.mode) if "scales" in layer else None
 
 
+def without_adapter(layer: nn.Module) -> nn.Module:
+    """The layer inside a LoRA or DoRA wrapper, or else the layer itself."""
+    return layer["linear"] if "lora_a" in layer and "linear" in layer else layer
+
+
 def input_width(layer: nn.Module) -> int:
     width: int = layer["weight"].shape[-1]
     return width * 32 // layer.bits if "scales" in layer else width
@@ -72,6 +77,12 @@ class PackableLinear(nn.Module):
 class Router(PackableLinear):
     """Logits in float32. It has no `to_quantized`, so that `nn.quantize` leaves it float."""
 
+    def __setitem__(self, name: str, value: Any) -> None:
+        # A parent's `set_dtype` never calls ours: it assigns each cast array here.
+        if name == "selection_bias" and isinstance(value, mx.array) and value.dtype != mx.float32:
+            value = _without_rounding(value, self.get(name))
+        super().__setitem__(name, value)
+
     def __call__(self, x: mx.array) -> mx.array:
         x = x.astype(mx.float32)
         if "scales" in self:
@@ -79,6 +90,14 @@ class Router(PackableLinear):
         else:
             logits = x @ self.weight.T
         return logits + self.bias if "bias" in self else logits
+
+
+def _without_rounding(new: mx.array, old: mx.array | None) -> mx.array:
+    """`new` in float32, or `old` if `new` is just a cast of it."""
+    if old is None or old.shape != new.shape:
+        return new.astype(mx.float32)
+    is_cast = mx.array_equal(old.astype(new.dtype), new)
+    return mx.where(is_cast, old, new.astype(mx.float32))
 
 
 class ExpertLinear(PackableLinear):

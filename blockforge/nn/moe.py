@@ -57,7 +57,7 @@ class MoE(Block):
             self.shared_gate = Router(projections["shared_gate"])
 
     def __call__(self, x: mx.array) -> mx.array:
-        self.check_input(x)
+        x = self.checked_input(x)
         spec = self._declared
         # Each token is held `top_k` times over, going into the experts and coming out.
         bytes_per_token = 2 * spec.top_k * x.shape[-1] * x.itemsize
@@ -95,9 +95,11 @@ class MoE(Block):
         if "selection_bias" in self.router:
             self.router.selection_bias = mx.zeros_like(self.router.selection_bias)
 
+    def first_layer(self) -> Router:
+        return self.router
+
     def _logits(self, x: mx.array) -> mx.array:
-        self.check_input(x)
-        return _logits_of(self.router, x)
+        return _logits_of(self.router, self.checked_input(x))
 
     def _choose(self, logits: mx.array) -> tuple[mx.array, mx.array]:
         return routing.choose(self._declared, logits, self.router.get("selection_bias"))

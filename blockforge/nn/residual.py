@@ -53,13 +53,16 @@ class Residual(Block):
         self.ffn = ffn
 
     def __call__(self, x: mx.array) -> mx.array:
-        self.check_input(x)
+        x = self.checked_input(x)
         placement, scale = self._declared.placement, self._declared.scale
         branch = self.ffn(self.norm(x) if placement in ("pre", "sandwich") else x)
         if placement in ("output", "sandwich"):
             branch = self[self._declared.norm_names[-1]](branch)
         y = x + (branch if scale == 1 else scale * branch)
         return self.norm(y) if placement == "post" else y
+
+    def first_layer(self) -> nn.Module:
+        return self["norm"]  # type: ignore[no-any-return]
 
     def _extra_repr(self) -> str:
         return f"placement={self._declared.placement}"

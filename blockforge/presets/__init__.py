@@ -15,7 +15,6 @@ class Preset(NamedTuple):
     layers: int
     source: str  # where the figures come from
     spec: dict[str, Any]
-    overflows_float16: bool = False
 
 
 @cache

@@ -158,17 +158,10 @@ class BlockSpec(Model):
         """The shortest plain mapping that reads back as this spec, with `bias` spelt out."""
         return self.model_dump(mode="json", exclude_defaults=True)
 
-    def to_data(self) -> dict[str, Any]:
-        """`to_dict` with what only memory holds, for making one spec from another."""
-        data = self.to_dict()
-        for name, inner in self.inner_specs().items():
-            data[name] = inner.to_data() | {"dim": None}
-        return data
-
     def replace(self, **changes: Any) -> Self:
         """A validated copy with some fields changed. None unsets a field."""
         unset = {name: None for name, value in changes.items() if value is None}
-        return self.checked(overridden(self.to_data(), changes) | unset)
+        return self.checked(overridden(self.to_dict(), changes) | unset)
 
     def model_copy(self, *, update: Mapping[str, Any] | None = None, deep: bool = False) -> Self:
         # pydantic's own copy skips validation, which would leave widths unresolved.

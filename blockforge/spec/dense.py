@@ -1,12 +1,10 @@
 """Plain and gated blocks."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from fractions import Fraction
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, InstanceOf
-from pydantic.json_schema import SkipJsonSchema
+from pydantic import Field
 
 from blockforge.errors import Problem
 from blockforge.spec.activations import Activation
@@ -14,13 +12,6 @@ from blockforge.spec.base import BlockSpec, Projection
 from blockforge.spec.scalars import MAX_WIDTH, Number, Numeric, Positive, Ratio, WideDtype, Width
 
 DEFAULT_MULT = 4.0
-
-
-@dataclass(frozen=True)
-class Origin:
-    """What a preset knows of its weights. It is no setting: never compared or dumped."""
-
-    overflows_float16: bool = field(default=False, compare=False)
 
 
 class DenseSpec(BlockSpec):
@@ -51,7 +42,9 @@ class DenseSpec(BlockSpec):
     out_dtype: WideDtype | None = Field(
         None, description="Keep the last projection and its result in float32, as T5 needs."
     )
-    origin: SkipJsonSchema[InstanceOf[Origin]] = Field(Origin(), exclude=True)
+    overflows_float16: bool = Field(
+        False, description="In float16, and only then, act as with `out_dtype: float32`."
+    )
 
     @property
     def dim_out(self) -> int | None:
@@ -69,12 +62,9 @@ class DenseSpec(BlockSpec):
             self.output_name: Projection(inner_dim, dim_out, self.bias, dtype=self.out_dtype)
         }
 
-    def to_data(self) -> dict[str, Any]:
-        return super().to_data() | {"origin": self.origin}
-
     def _fit_float16(self) -> None:
-        if self.origin.overflows_float16:
-            self.__dict__.update(out_dtype="float32", origin=Origin())
+        if self.overflows_float16:
+            self.__dict__.update(out_dtype="float32", overflows_float16=False)
             self.model_fields_set.add("out_dtype")
 
     def _restated(self, data: dict[str, Any]) -> dict[str, Any]:
@@ -84,6 +74,8 @@ class DenseSpec(BlockSpec):
         return data | {"bias": self.bias}
 
     def _problems(self) -> Iterator[Problem]:
+        if self.out_dtype:
+            self.__dict__["overflows_float16"] = False
         if self.stated_inner_dim is not None:
             # They have no effect now, and must not make equal blocks compare unequal.
             self.__dict__.update(mult=DEFAULT_MULT, multiple_of=1)

@@ -13,6 +13,6 @@ def out_dtype_of(spec: BlockSpec) -> str | None:
     return getattr(spec.ffn if isinstance(spec, ResidualSpec) else spec, "out_dtype", None)
 
 
-def widened(spec: Spec) -> Spec:
-    """A dense or residual spec with its last projection in float32."""
-    return with_ffn(spec, out_dtype="float32")
+def overflows_float16(spec: BlockSpec) -> bool:
+    """Whether the spec's plain or gated FFN has a float32 result when it is float16."""
+    return out_dtype_of(spec.replace(dtype="float16")) is not None

@@ -36,11 +36,8 @@ class Model(BaseModel):
     @cache
     def field_names(cls) -> dict[str, bool]:
         """The keys as users write them, and whether each is required."""
-        return {
-            field.alias or name: field.is_required()
-            for name, field in cls.model_fields.items()
-            if not field.exclude
-        }
+        fields = cls.model_fields.items()
+        return {field.alias or name: field.is_required() for name, field in fields}
 
     @classmethod
     def checked(cls, data: Any) -> Self:

@@ -219,8 +219,8 @@ def test_any_value_in_any_field_gives_a_spec_or_our_error(value):
 
 def test_t5_is_wider_in_float16_alone():
     imported = import_block({"model_type": "t5"}, residual=True)
-    assert imported.in_dtype(imported.spec, "float16").ffn.out_dtype == "float32"
-    assert imported.in_dtype(imported.spec, "bfloat16") == imported.spec
+    assert imported.spec.replace(dtype="float16").ffn.out_dtype == "float32"
+    assert imported.spec.replace(dtype="bfloat16").ffn.out_dtype is None
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def test_a_files_name_stays_a_comment(tmp_path):
 def test_t5_stored_in_float16_keeps_its_output_wide(tmp_path):
     config = write_config(tmp_path / "config.json", model_type="t5", torch_dtype="float16")
     assert imported(tmp_path, config).out_dtype == "float32"
-    assert "out_dtype: float32" in cli("import", write_config(config, model_type="t5")).err
+    assert imported(tmp_path, write_config(config, model_type="t5")).overflows_float16
 
 
 def test_a_quantized_folder_gives_its_quantization(tmp_path):

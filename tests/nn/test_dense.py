@@ -100,13 +100,13 @@ def test_a_block_gains_out_dtype_after_it_is_built(residual):
         ffn = {"preset": "t5-small", "dim": 8, "inner_dim": 16} | fields
         return bf.build(RESIDUAL | {"ffn": ffn} if residual else ffn)
 
-    declared, cast, widened = build(out_dtype="float32"), build(), build()
+    declared, cast, by_parent = build(out_dtype="float32"), build(), build()
     declared.set_dtype(mx.float16)
     cast.set_dtype(mx.bfloat16), cast.set_dtype(mx.float16)
-    widened.apply(lambda array: array.astype(mx.float16)).widen_output()
-    for block in (cast, widened):
+    nn.Sequential(by_parent).set_dtype(mx.float16)
+    assert cast.get("ffn", cast).proj_out.weight.dtype == mx.float32
+    for block in (cast, by_parent):
         assert block.spec == declared.spec
-        assert block.get("ffn", block).proj_out.weight.dtype == mx.float32
         assert block(mx.ones(8, mx.float16)).dtype == mx.float32
 
 
@@ -132,7 +132,7 @@ def test_eval_reaches_an_activation_that_is_a_module():
     def output(library):
         mx.random.seed(1)
         block = library.FeedForward(16, activation=nn.Sequential(nn.PReLU(), nn.Dropout(0.5)))
-        return copy.deepcopy(block).eval()(mx.ones(16)), block.parameters()
+        return copy.deepcopy(block).eval()(mx.ones(16)), block.proj_in.parameters()
 
     assert_close(output(bf), output(arsenal))
     bf.FeedForward(16, activation=nn.PReLU()).reset_parameters()
@@ -190,3 +190,17 @@ print(*(f"{y:.3f}" for y in block(mx.array([[1.0], [2.0]])).flatten().tolist()))
     env = os.environ | {"PATH": str(tmp_path), "TMPDIR": str(tmp_path)}
     done = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, text=True)
     assert done.stdout == "0.731 1.762\n", done.stderr
+
+
+def test_an_activation_with_weights_is_trained_cast_and_kept():
+    block, x = bf.FeedForward(16, activation=nn.PReLU()), mx.random.normal((5, 16))
+
+    def by_hand(slope):
+        return block.proj_out(nn.prelu(block.proj_in(x), slope)).sum()
+
+    gradients = nn.value_and_grad(block, lambda: block(x).sum())()[1]
+    assert_close(gradients["activation"]["weight"], mx.grad(by_hand)(mx.array([0.25])))
+    block.update({"activation": {"weight": mx.array([-2.0])}})
+    assert_close(copy.deepcopy(block)(x).sum(), by_hand(mx.array([-2.0])))
+    block.set_dtype(mx.bfloat16)
+    assert block(x.astype(mx.bfloat16)).dtype == mx.bfloat16

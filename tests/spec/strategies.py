@@ -31,6 +31,7 @@ def _dense(draw, type, unit, activations):
         bias=st.booleans(),
         dropout=st.sampled_from([0, 1e-5, 0.1]),
         out_dtype=st.just("float32"),
+        overflows_float16=st.booleans(),
     )
     if type == "gated":
         data |= _some(draw, clamp=st.sampled_from([0.5, 7]), up_offset=st.sampled_from([-0.5, 1]))

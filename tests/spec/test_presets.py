@@ -34,7 +34,9 @@ def test_dense_figures(row):
     name, type, dim, inner_dim, layers, activation, bias = row
     widths = {"dim": int(dim), "inner_dim": int(inner_dim)}
     expected = {"type": type, "activation": activation, "bias": bias == "yes"} | widths
-    assert preset(name).to_dict() == expected
+    assert preset(name).to_dict() == expected | (
+        {"overflows_float16": True} if "t5" in name else {}
+    )
     assert all_presets()[name].layers == int(layers)
 
 

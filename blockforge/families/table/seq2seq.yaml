@@ -7,6 +7,7 @@ t5:
     inner_dim: =d_ff
     activation: =dense_act_fn
     bias: false
+    overflows_float16: true
   residual: {norm: {type: rms, eps: =layer_norm_epsilon}}
   stacks:
     encoder: {layers: =num_layers, block: "encoder.block.{layer}.layer.1"}
