@@ -2,6 +2,7 @@
 
 A page runs top to bottom in a folder of its own. A fence with `title="name"` is written to that
 file, `python` fences share a namespace, and in `console` fences `...` stands for any text.
+A command must exit with 1 if the output shown has an error or a FAIL, and with 0 otherwise.
 `sh` fences are those that can't run here, such as installing or using several machines.
 """
 
@@ -18,21 +19,40 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FENCE = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```$', re.M | re.S)
 COMMAND = re.compile(r"^\$ ((?:.*\\\n)*.*)\n((?:(?!\$ ).*\n)*)", re.M)
+FAILURE = re.compile(r"^(error: |FAIL|::error )|\berror\[", re.M)
 
 
 def run_console(text):
     env = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
     for command, shown in COMMAND.findall(text):
-        printed = subprocess.run(
+        done = subprocess.run(
             command,
             shell=True,
             env=env,
             text=True,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,
-        ).stdout
+        )
         pattern = ".*".join(re.escape(part.strip()) for part in shown.split("..."))
-        assert re.fullmatch(pattern, printed.strip(), re.S), f"$ {command}\n{printed}"
+        transcript = f"$ {command}\n{done.stdout}exit status {done.returncode}"
+        assert re.fullmatch(pattern, done.stdout.strip(), re.S), transcript
+        # The real output is searched, as `...` may stand for the word that marks an error.
+        expected = bool(shown.strip(". \n") and FAILURE.search(done.stdout))
+        assert done.returncode == int(expected), transcript
+
+
+@pytest.mark.parametrize(
+    "example",
+    [
+        "$ echo fine; exit 1\nfine\n",
+        "$ echo FAIL: too far\nFAIL: too far\n",
+        "$ echo error: no file; exit 2\nerror: no file\n",
+        "$ echo error: hidden by the dots; exit 1\n...\n",
+    ],
+)
+def test_an_example_with_the_wrong_exit_status_is_caught(example):
+    with pytest.raises(AssertionError, match="exit status"):
+        run_console(example)
 
 
 @pytest.mark.hub
