@@ -1,5 +1,6 @@
 """The errors that users can cause, and the wording that they share."""
 
+import re
 import reprlib
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
@@ -7,6 +8,11 @@ from functools import lru_cache
 from typing import Literal, NamedTuple
 
 KeyPath = tuple[str | int, ...]
+
+# What starts a command in a CI log: `::` first in a line (GitHub), and anywhere in it `##[`
+# (GitHub, Azure), `##vso[` (Azure) or `##teamcity[`. The .NET runners compare text by locale, which
+# skips some characters beyond ASCII, so any of those may stand in between.
+_CI_COMMAND = re.compile(r"^[^!-~]*:[^ -~]*:|#[^ -~]*#(?:[A-Za-z]|[^ -~])*\[")
 
 
 class BlockforgeError(ValueError):
@@ -57,10 +63,13 @@ def dotted(path: KeyPath) -> str:
 
 
 def printable(text: str) -> str:
-    """One line in which nothing can steer a terminal or a CI log: control codes are spelt out."""
-    if text.isprintable():
-        return text
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    """One line in which nothing can steer a terminal or a CI log.
+
+    Control codes are written as escapes, and so is the last character of a CI command's opening.
+    """
+    if not text.isprintable():
+        text = "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+    return _CI_COMMAND.sub(lambda found: f"{found[0][:-1]}\\x{ord(found[0][-1]):x}", text)
 
 
 class _ShortRepr(reprlib.Repr):

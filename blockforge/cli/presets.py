@@ -1,11 +1,10 @@
 """List the presets: the FFNs of released models. Parameters are those of one block."""
 
-import json
 from argparse import ArgumentParser, Namespace
 from fnmatch import fnmatchcase
 from typing import Any
 
-from blockforge.cli.terminal import readable_count, table
+from blockforge.cli.terminal import emit_json, readable_count, table
 from blockforge.config.parse import preset
 from blockforge.errors import BlockforgeError, closest, shown
 from blockforge.presets import Preset, all_presets
@@ -30,7 +29,7 @@ def run(args: Namespace) -> int:
         one for name, one in all_presets().items() if pattern in name or fnmatchcase(name, pattern)
     ]
     if args.json:
-        print(json.dumps([_record(one) for one in found], indent=2))
+        emit_json([_record(one) for one in found])
     if not found:
         near = closest(pattern, [*all_presets(), *(one.family for one in all_presets().values())])
         advice = f"; did you mean {near!r}?" if near else ""

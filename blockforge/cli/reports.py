@@ -1,10 +1,10 @@
 """The three forms of `validate`'s output."""
 
-import json
 import unicodedata
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 
-from blockforge.cli.terminal import paint
+from blockforge.cli.terminal import emit_json, paint
 from blockforge.config.diagnostics import Diagnostic
 from blockforge.errors import printable
 
@@ -16,23 +16,30 @@ _IN_PROPERTY = _IN_MESSAGE | {":": "%3A", ",": "%2C"}
 def _as_text(diagnostics: Sequence[Diagnostic]) -> None:
     for one in diagnostics:
         print(paint(one.location, "bold"), paint(one.label, one.severity), paint(one.message, None))
-        before, mistake, after = (printable(part.replace("\t", " ")) for part in one.excerpt)
-        if before or mistake or after:
-            carets = paint("^" * max(_columns(mistake), 1), one.severity)
-            print(paint(f"{one.line:>5} |", "dim"), f"{before}{mistake}{after}".rstrip())
-            print(
-                paint(f"{'':>{max(5, len(str(one.line)))}} |", "dim"),
-                " " * _columns(before) + carets,
-            )
+        if any(one.excerpt):
+            _print_excerpt(one)
+
+
+def _print_excerpt(one: Diagnostic) -> None:
+    # The parts are escaped together, since a CI command may span two of them.
+    before, through_mistake, line = (
+        printable(text.replace("\t", " ")) for text in accumulate(one.excerpt)
+    )
+    start, end = _columns(before), _columns(through_mistake)
+    number = f"{one.line:>5}"
+    print(paint(f"{number} |", "dim"), line.rstrip())
+    carets = paint("^" * max(end - start, 1), one.severity)
+    print(paint(f"{' ' * len(number)} |", "dim"), " " * start + carets)
 
 
 def _columns(text: str) -> int:
-    return len(text) + sum(unicodedata.east_asian_width(char) in "WF" for char in text)
+    """The width on a terminal: two for a wide character, and none for a combining accent."""
+    visible = (char for char in text if unicodedata.category(char) not in ("Mn", "Me"))
+    return sum(2 if unicodedata.east_asian_width(char) in "WF" else 1 for char in visible)
 
 
 def _as_json(diagnostics: Sequence[Diagnostic]) -> None:
-    records = [{key: getattr(one, key) for key in _JSON_KEYS} for one in diagnostics]
-    print(json.dumps(records, indent=2))
+    emit_json([{key: getattr(one, key) for key in _JSON_KEYS} for one in diagnostics])
 
 
 def _as_annotations(diagnostics: Sequence[Diagnostic]) -> None:

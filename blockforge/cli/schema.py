@@ -1,8 +1,8 @@
 """Print the JSON Schema of specs and of model configs that hold them, for editors."""
 
-import json
 from argparse import ArgumentParser, Namespace
 
+from blockforge.cli.terminal import emit_json
 from blockforge.config.schema import file_schema
 
 EXAMPLES = "blockforge schema > blockforge.schema.json"
@@ -13,5 +13,5 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    print(json.dumps(file_schema(), indent=2))
+    emit_json(file_schema())
     return 0

@@ -1,11 +1,10 @@
 """Print a spec resolved, with its formula, weight shapes, parameters, FLOPs and bytes."""
 
-import json
 from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from blockforge.cli.arguments import add_spec_arguments, spec_from
-from blockforge.cli.terminal import emit, note, readable_bytes, readable_count, table
+from blockforge.cli.terminal import emit, emit_json, note, readable_bytes, readable_count, table
 from blockforge.config.writing import spec_to_yaml
 from blockforge.presets import all_presets
 from blockforge.spec import DenseSpec, Spec
@@ -26,7 +25,7 @@ def run(args: Namespace) -> int:
     spec = _with_widths(spec_from(args))
     preset = all_presets().get(args.spec.strip().lower())
     if args.json:
-        print(json.dumps(_record(spec) | {"source": preset and preset.source}, indent=2))
+        emit_json(_record(spec) | {"source": preset and preset.source})
         return 0
     emit(spec_to_yaml(spec))
     emit()

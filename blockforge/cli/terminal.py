@@ -1,5 +1,6 @@
 """Writing for people: results to stdout, chatter to stderr, and users' text always as text."""
 
+import json
 import os
 import sys
 import threading
@@ -26,6 +27,11 @@ def emit(text: str = "", style: str | None = None, stream: TextIO | None = None)
     """Print a result of any number of lines."""
     for line in text.removesuffix("\n").split("\n"):
         print(paint(line, style, stream), file=stream)
+
+
+def emit_json(data: object) -> None:
+    """Print JSON. `##` can start a command in a CI log, so it is written with an escape."""
+    print(json.dumps(data, indent=2).replace("##", "#\\u0023"))
 
 
 def note(text: str, style: str | None = None) -> None:
