@@ -7,7 +7,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-# Each version's limit, usage, and the part of the usage that is cache and can be had back.
+# For cgroup v2 and v1: the files with the limit and the usage, and the fields of memory.stat that
+# count the file cache, which the kernel frees on demand.
 _CGROUP_FILES = {
     "": ("memory.max", "memory.current", "(?:in)?active_file"),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_(?:in)?active_file"),
@@ -21,7 +22,7 @@ def free_memory(root: Path = Path("/")) -> tuple[int, str]:
 
 def peak_memory(root: Path = Path("/")) -> int:
     """The most bytes that this process has held."""
-    # On Linux, ru_maxrss starts at the launching process's. VmHWM doesn't, but sandboxes lack it.
+    # On Linux, ru_maxrss includes the parent process's peak. VmHWM is ours alone, where it exists.
     peak = _total(root / "proc/self/status", "VmHWM")
     peak = peak or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024

@@ -1,18 +1,22 @@
 """The input and output files of `run`."""
 
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from blockforge.errors import BlockforgeError
-from blockforge.sources.atomic import replacing
+from blockforge.errors import BlockforgeError, UsageError
+from blockforge.sources.atomic import is_stream, replacing, require_replaceable
 
 Array = np.ndarray[Any, Any]
 
 
 def read_input(path: Path, dim: int) -> Array:
-    """Mapped and not yet read, so that its size can be checked first."""
+    """The array, memory-mapped so that its size can be checked before it is read."""
     try:
         x: Array = np.lib.format.open_memmap(path, mode="r")
     except OSError:
@@ -28,8 +32,47 @@ def read_input(path: Path, dim: int) -> Array:
     return x
 
 
+def check_output(path: Path, input_path: Path | None) -> None:
+    """Refuse a path where writing would fail, or would destroy anything but an earlier result."""
+    with _naming_errors(path):
+        if path.is_file() and input_path and path.samefile(input_path):
+            raise UsageError(f"cannot write {path}: it is the input; name another file")
+        if path.is_file() and path.stat().st_size and not _is_npy(path):
+            raise UsageError(
+                f"cannot write {path}: it exists and is not a .npy file, so its contents would "
+                "be lost; remove it, or name another file"
+            )
+        if not is_stream(path):
+            require_replaceable(path)
+
+
 def write_output(path: Path, y: Array) -> None:
-    """Under exactly this name, and through a link or into a device as a shell would."""
-    is_device = path.exists() and not path.is_file()
-    with path.open("wb") if is_device else replacing(path.resolve()) as file:
-        np.save(file, y)
+    """Write a .npy file under exactly this name, or into a device or a pipe."""
+    check_output(path, None)  # again, as a file may have appeared during the run
+    y = np.ascontiguousarray(y)
+    with _naming_errors(path), path.open("wb") if is_stream(path) else replacing(path) as file:
+        # np.save fails on a pipe, and hides the cause when a write fails.
+        np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(y))
+        file.write(y.data)
+
+
+def is_stdout(path: Path) -> bool:
+    try:
+        return os.path.samestat(path.stat(), os.fstat(sys.stdout.fileno()))
+    except OSError:  # the path is new, or stdout is not a file
+        return False
+
+
+def _is_npy(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(np.lib.format.MAGIC_PREFIX)) == np.lib.format.MAGIC_PREFIX
+
+
+@contextmanager
+def _naming_errors(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except BrokenPipeError:  # the reader has left, which is no failure of ours
+        raise
+    except OSError as error:
+        raise UsageError(f"cannot write {path}: {error.strerror}") from None

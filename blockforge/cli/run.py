@@ -1,8 +1,11 @@
 """Build a block, run it once in eval mode, and print the shapes, the time and the peak memory."""
 
+import os
+import sys
 import time
 import warnings
 from argparse import ArgumentParser, ArgumentTypeError, Namespace
+from contextlib import redirect_stdout
 from math import prod
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,7 +20,7 @@ from blockforge.cli.arguments import (
     spec_from,
 )
 from blockforge.cli.memory import free_memory, peak_memory
-from blockforge.cli.npy import Array, read_input, write_output
+from blockforge.cli.npy import Array, check_output, is_stdout, read_input, write_output
 from blockforge.cli.terminal import progress, readable_bytes, readable_count, table
 from blockforge.errors import BlockforgeError, UsageError
 from blockforge.spec import Spec
@@ -32,7 +35,7 @@ blockforge run model.yaml --weights ckpt/ --prefix layers.0.mlp --input x.npy --
 _DEFAULT_TOKENS = 16
 _WARM_UP_TOKENS = 64
 _LIBRARY_BYTES = 256 * 2**20  # what MLX, the kernels and their compiler take beside the arrays
-_COPIES_OF_TOKENS = 3  # of the input and the output, in float32
+_COPIES_OF_TOKENS = 3  # how many float32 copies of the input and output are held at once
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -53,6 +56,8 @@ def run(args: Namespace) -> int:
         raise UsageError("--prefix and --layout need --weights")
     if args.input and args.tokens:
         raise UsageError("--tokens sizes the seeded input, so it can't go with --input")
+    if args.output:
+        check_output(args.output, args.input)
     spec = spec_from(args)
     spec = spec.replace(dtype=args.dtype) if args.dtype else spec
     dim = spec.require_dim()
@@ -78,7 +83,7 @@ def _run(
         given = np.random.default_rng(args.seed).standard_normal(shape, np.float32)
     values: Any = np.array(given, np.float16 if given.dtype.char == "e" else np.float32, order="C")
     x = mx.array(values)
-    # A file's precision is kept unless --dtype says otherwise, as the weights widen to meet it.
+    # An input file keeps its dtype unless --dtype is given. The seeded input gets the spec's.
     if dtype := args.dtype or (args.input is None and spec.dtype):
         x = x.astype(getattr(mx, dtype))
     with progress("running"):
@@ -101,7 +106,8 @@ def _run(
         ("time", f"{seconds * 1000:,.1f} ms on {mx.default_device().type.name}"),
         ("peak memory", readable_bytes(max(peak_memory(), mx.get_peak_memory()))),
     ]
-    table(rows, "<<")
+    with redirect_stdout(sys.stderr if args.output and is_stdout(args.output) else sys.stdout):
+        table(rows, "<<")
     return 0
 
 
@@ -139,7 +145,7 @@ def _as_loaded(spec: Spec, plan: "Plan") -> Spec:
 
 
 def _require_memory(spec: Spec, tokens: int, is_drawn: bool) -> None:
-    """Refuse now what the kernel would kill later."""
+    """Refuse a run that the system would kill for lack of memory."""
     weights = spec.num_bytes
     # One tensor at a time is held twice: as it is drawn in float32, or as it is read.
     largest = max(4 * prod(p.stack) * p.inputs * p.outputs for p in spec.projections().values())
@@ -156,7 +162,7 @@ def _require_memory(spec: Spec, tokens: int, is_drawn: bool) -> None:
 
 
 def _output_path(text: str) -> Path:
-    path = Path(text)
+    path = Path(os.path.expanduser(text))
     if path.is_dir() or not path.parent.is_dir():
         raise ArgumentTypeError(f"{text!r} must name a file in a folder that exists")
     return path

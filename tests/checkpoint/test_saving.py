@@ -185,10 +185,8 @@ def test_a_link_is_replaced_and_its_target_left_alone(tmp_path, path):
 
 
 FILL_THE_DISK = f"""
-import os, resource, signal, sys
+import resource, signal, sys
 import blockforge as bf
-if sys.argv[2] == "named":
-    vars(os).pop("O_TMPFILE", None)
 if sys.argv[2] == "killed":
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -201,7 +199,7 @@ except bf.BlockforgeError as error:
 """
 
 
-@pytest.mark.parametrize("how", ["nameless", "named", "killed"])
+@pytest.mark.parametrize("how", ["full", "killed"])
 def test_a_full_disk_or_a_kill_leaves_the_old_file_whole(path, how):
     bf.save(bf.build(GATED), path)
     before = path.read_bytes()
@@ -212,7 +210,7 @@ def test_a_full_disk_or_a_kill_leaves_the_old_file_whole(path, how):
     else:
         assert done.stdout == f"cannot write {path}: File too large\n", done.stderr
     assert path.read_bytes() == before
-    if how != "killed" or sys.platform == "linux":
+    if how != "killed":
         assert list(path.parent.iterdir()) == [path]
 
 

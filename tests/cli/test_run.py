@@ -1,6 +1,8 @@
 import os
 import resource
 import sys
+from contextlib import redirect_stdout
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +10,8 @@ from cli.support import cli, cli_process
 from config.support import write
 from safetensors.numpy import save_file
 
+import blockforge as bf
+from blockforge.cli import main
 from blockforge.cli.memory import free_memory, peak_memory
 from blockforge.reference import swiglu_ffn
 
@@ -51,8 +55,8 @@ def test_bfloat16_is_saved_as_float32():
 @pytest.mark.parametrize("shape", [(8,), (0, 8)])
 def test_one_token_and_none(shape):
     np.save("x.npy", np.ones(shape, np.float32))
-    assert cli(*RUN, "--input", "x.npy", "--output", "x.npy").status == 0
-    assert np.load("x.npy").shape == shape
+    assert cli(*RUN, "--input", "x.npy", "--output", "y.npy").status == 0
+    assert np.load("y.npy").shape == shape
 
 
 def test_an_output_that_is_not_finite_gets_a_warning():
@@ -71,13 +75,74 @@ def test_an_output_that_is_not_finite_gets_a_warning():
         (np.ones((2, 8)), 0, "not a whole .npy file"),
     ],
 )
-def test_bad_input_leaves_the_output_file_alone(tmp_path, x, size, message):
+def test_bad_input_leaves_the_output_file_alone(x, size, message):
     np.save("x.npy", x)
     if size is not None:
         os.truncate("x.npy", size)
-    old = write(tmp_path, "old", "y.npy")
-    status, _, err = cli(*RUN, "--input", "x.npy", "--output", old)
-    assert status == 1 and message in err and old.read_text() == "old"
+    np.save("y.npy", 7)
+    status, _, err = cli(*RUN, "--input", "x.npy", "--output", "y.npy")
+    assert status == 1 and message in err and np.load("y.npy") == 7
+
+
+@pytest.mark.parametrize("link", [None, os.symlink, os.link])
+@pytest.mark.parametrize(
+    "name", ["w.safetensors", "model.yaml", "x.npy", "config.json", "notes.npy", "kept.npy"]
+)
+def test_the_output_replaces_nothing_but_an_earlier_result(tmp_path, monkeypatch, name, link):
+    bf.save(bf.build("model.yaml", dim=8), "w.safetensors")
+    np.save("x.npy", np.ones(8))
+    np.save("kept.npy", np.ones(8))
+    os.chmod("kept.npy", 0o444)
+    write(tmp_path, "{}", "config.json")
+    write(tmp_path, "not an array", "notes.npy")
+    if link:
+        link(name, "y.npy")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
+    monkeypatch.delattr("blockforge.cli.run._run")  # it is refused before the work
+    output = "y.npy" if link else name
+    status, _, err = cli(*RUN, "--weights", "w.safetensors", "--input", "x.npy", "--output", output)
+    cause = {"x.npy": "is the input", "kept.npy": "is read-only"}.get(name, "is not a .npy file")
+    assert status == 2 and f"cannot write {output}: " in err and cause in err
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_an_earlier_result_or_an_empty_file_is_replaced(tmp_path):
+    (tmp_path / "y").touch(0o600)  # as mktemp makes it
+    for tokens in (2, 3):
+        assert cli(*RUN, "--tokens", tokens, "--output", "y").status == 0
+        assert np.load("y").shape == (1, tokens, 8) and os.stat("y").st_mode & 0o777 == 0o600
+
+
+def test_the_output_is_not_written_through_a_link():
+    np.save("blob.npy", 7)
+    os.symlink("blob.npy", "y.npy")
+    assert cli(*RUN, "--output", "y.npy").status == 0
+    assert np.load("y.npy").shape == (1, 16, 8) and np.load("blob.npy").shape == ()
+
+
+def test_the_output_may_be_a_pipe():
+    os.mkfifo("pipe")
+    with open(os.open("pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        assert cli(*RUN, "--output", "pipe").status == cli(*RUN, "--output", "y").status == 0
+        assert reader.read() == Path("y").read_bytes()
+
+
+def test_an_output_sent_to_stdout_has_no_report_mixed_in():
+    assert cli(*RUN, "--output", "y").status == 0
+    with open("redirected", "w") as stdout, redirect_stdout(stdout):
+        assert main([*map(str, RUN), "--output", f"/dev/fd/{stdout.fileno()}"]) == 0
+    assert Path("redirected").read_bytes() == Path("y").read_bytes()
+
+
+def test_a_full_disk_is_named_and_leaves_the_earlier_result():
+    np.save("y.npy", 7)
+    status, _, err = cli_process(
+        *(*RUN, "--tokens", 2000, "--output", "y.npy"),
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000)),
+        env=os.environ | {"BLOCKFORGE_KERNELS": "0", "MLX_DISABLE_COMPILE": "1"},
+    )
+    assert status == 2 and "cannot write y.npy: File too large" in err
+    assert np.load("y.npy") == 7 and sorted(os.listdir()) == ["model.yaml", "y.npy"]
 
 
 def test_a_spec_without_dim_asks_for_it():
