@@ -1,13 +1,14 @@
 """A checkpoint: its tensors by name, over files that are opened only when one is asked for."""
 
-from collections.abc import Collection
-from functools import cached_property
+from collections.abc import Callable, Collection
+from functools import cached_property, lru_cache
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
 from blockforge.errors import BlockforgeError, listed, shown
+from blockforge.sources.adapters import ADAPTER_CONFIG, ADAPTER_FILES, Adapter, find_adapter
 from blockforge.sources.folders import Folder, ModelSource, find_folder
-from blockforge.sources.headers import CONVERT_PICKLE, Entry, Header, read_header
+from blockforge.sources.headers import CONVERT_PICKLE, Entry, Header, LocalHeader
 from blockforge.sources.model_config import (
     ModelConfig,
     find_config,
@@ -24,16 +25,20 @@ _USUAL_FILES = [
     f"{stem}.safetensors" for stem in ("model", "diffusion_pytorch_model", "consolidated")
 ]
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
+# MLX keeps a file open while it has unread arrays, and macOS lets a process open 256 files.
+_TENSOR_FILES_KEPT = 32
 
 
 class Checkpoint:
-    """A safetensors file, an index, a folder or a Hub id."""
+    """A safetensors file, an index, a folder or a Hub id.
+
+    Only `tensor` downloads weights or imports MLX. A file's header, metadata and tensors all
+    come from one version of it, even if it is replaced meanwhile.
+    """
 
     def __init__(self, source: ModelSource) -> None:
         self.folder = find_folder(source)
         self.label = self.folder.label_of(self.folder.chosen)
-        self._headers: dict[str, Header] = {}
-        self._tensor_files: dict[str, TensorFile] = {}
         self._unlisted: dict[str, list[str]] = {}
 
     @cached_property
@@ -42,115 +47,175 @@ class Checkpoint:
 
     @property
     def names(self) -> Collection[str]:
-        return self._homes.keys()
+        return self._file_of.keys()
 
     @property
     def metadata(self) -> dict[str, str]:
-        """That of a checkpoint in one file."""
-        return self._header(self._files[0]).metadata if self._is_single else {}
+        """The safetensors metadata of a checkpoint in one file. Empty if it has several."""
+        is_single = len(self._files) == 1 and not is_index_name(self._files[0])
+        return self.folder.header(self._files[0]).metadata if is_single else {}
 
     def entry(self, name: str) -> Entry:
-        return self.header_of(name).entries[name]
+        """A tensor's shape and dtype, from its file's header."""
+        return self._header_with(name).entries[name]
 
     def tensor(self, name: str) -> "mx.array":
         """The stored array, which is read when it is evaluated and is not kept here."""
-        from blockforge.sources.tensor_file import TensorFile  # the rest needs no MLX
-
-        file = self._homes[name]
-        header = self.header_of(name)
-        if file not in self._tensor_files:
-            self._tensor_files[file] = TensorFile(header)
-        return self._tensor_files[file][name]
+        if self._adapter and self._adapter.may_change(name):
+            raise self._unmerged_adapter(listed([name]), self._files)
+        header = self.folder.local_header(self._existing_file_of(name))
+        self._header_with(name)  # refuses a stale index
+        return self._tensor_file(header)[name]
 
     def label_of(self, name: str) -> str:
         """The file that holds this tensor, for messages."""
-        return self.folder.label_of(self._homes[name])
+        return self.folder.label_of(self._file_of[name])
 
-    def header_of(self, name: str) -> Header:
-        """The header of the file that holds this tensor."""
-        file = self._homes[name]
-        if file not in self.folder.names and "/" not in file:
-            absent = sorted(set(self._homes.values()).difference(self.folder.names))
-            raise BlockforgeError(
-                f"{self._index_label} puts {listed([name])} in {listed([file])}, which is missing "
-                f"(absent shards: {listed(absent)}); the download is partial, or the index stale"
-            )
-        header = self._header(file)
+    def unlisted(self) -> list[str]:
+        """Tensors that the files opened so far hold, but that the index leaves out."""
+        return [name for names in self._unlisted.values() for name in names]
+
+    @cached_property
+    def _tensor_file(self) -> Callable[[LocalHeader], "TensorFile"]:
+        from blockforge.sources.tensor_file import TensorFile  # imports MLX
+
+        return lru_cache(_TENSOR_FILES_KEPT)(TensorFile)
+
+    def _header_with(self, name: str) -> Header:
+        file = self._existing_file_of(name)
+        header = self.folder.header(file)
         if file not in self._unlisted:
-            self._unlisted[file] = [other for other in header.entries if other not in self._homes]
+            self._unlisted[file] = [other for other in header.entries if other not in self._file_of]
         if name not in header.entries:
             raise BlockforgeError(
                 f"{self._index_label} is stale: {listed([file])} does not hold {listed([name])}"
             )
         return header
 
-    def unlisted(self) -> list[str]:
-        """Tensors that the files opened so far hold, but that the index leaves out."""
-        return [name for names in self._unlisted.values() for name in names]
-
-    def _header(self, file: str) -> Header:
-        if file not in self._headers:
-            self._headers[file] = read_header(self.folder.fetch(file))
-        return self._headers[file]
-
-    @cached_property
-    def _files(self) -> list[str]:
-        return _weight_files(self.folder)
-
-    @property
-    def _is_single(self) -> bool:
-        return len(self._files) == 1 and not is_index_name(self._files[0])
+    def _existing_file_of(self, name: str) -> str:
+        file = self._file_of[name]
+        if _is_missing(self.folder, file):
+            absent = sorted(set(self._file_of.values()).difference(self.folder.names))
+            raise BlockforgeError(
+                f"{self._index_label} puts {listed([name])} in {listed([file])}, which is missing "
+                f"(absent shards: {listed(absent)})"
+                + (self.folder.why_incomplete or "; the download is partial, or the index stale")
+            )
+        return file
 
     @property
     def _index_label(self) -> str:
         return self.folder.label_of(self._files[0])
 
     @cached_property
-    def _homes(self) -> dict[str, str]:
+    def _chosen_weights(self) -> str | None:
+        """The weights file or index that the user named."""
+        chosen = self.folder.chosen
+        return chosen if chosen and not is_config_name(chosen) else None
+
+    @cached_property
+    def _named_file(self) -> str | None:
+        """The weights file or index that the user or the config named."""
+        return self._chosen_weights or _configured_weights(self.folder, self.config)
+
+    @cached_property
+    def _adapter(self) -> Adapter | None:
+        return None if self._chosen_weights else find_adapter(self.folder)
+
+    @cached_property
+    def _files(self) -> list[str]:
+        """One index, or else the safetensors files."""
+        files = [self._named_file] if self._named_file else _weight_files(self.folder)
+        if self._adapter and (self._adapter.may_change_ffn or not files):
+            raise self._unmerged_adapter("its FFNs", files)
+        if not files:
+            raise _no_weights(self.folder)
+        return files
+
+    def _unmerged_adapter(self, what: str, files: list[str]) -> BlockforgeError:
+        merge = "Merge it with PEFT's merge_and_unload() and save the model to a new folder"
+        if not files:
+            return BlockforgeError(
+                f"{self.folder.label} holds a PEFT adapter, and no base weights in safetensors. "
+                f"{merge}{self.folder.why_incomplete}"
+            )
+        return BlockforgeError(
+            f"{self.folder.label} holds a PEFT adapter ({ADAPTER_CONFIG}) that may change "
+            f"{what}, and adapters are not applied here. {merge}; or, for the weights without "
+            f"the adapter, name {self.folder.label_of(files[0])}"
+        )
+
+    @cached_property
+    def _file_of(self) -> dict[str, str]:
         """The file of each tensor."""
-        if is_index_name(self._files[0]):
-            return read_index(self.folder, self._files[0])
-        homes: dict[str, str] = {}
-        for file in self._files:
-            for name in self._header(file).entries:
-                if homes.setdefault(name, file) != file:
+        first, *others = self._files
+        if is_index_name(first):
+            return _read_index(self.folder, first, is_named=first == self._named_file)
+        file_of = dict.fromkeys(self.folder.header(first).entries, first)
+        for file in others:
+            for name in self.folder.header(file).entries:
+                if file_of.setdefault(name, file) != file:
                     raise BlockforgeError(
                         f"{self.label} has no index, and {listed([name])} is in both "
-                        f"{homes[name]} and {file}; name the file to load"
+                        f"{file_of[name]} and {file}; name the file to load"
                     )
-        return homes
+        return file_of
 
 
-def read_index(folder: Folder, name: str) -> dict[str, str]:
+def _read_index(folder: Folder, name: str, is_named: bool) -> dict[str, str]:
     """The shard of each tensor."""
     label = folder.label_of(name)
-    homes = read_json(folder.fetch(name)).get("weight_map")
-    if not isinstance(homes, dict) or not all(isinstance(file, str) for file in homes.values()):
+    shard_of = read_json(folder.fetch(name)).get("weight_map")
+    if not isinstance(shard_of, dict) or set(map(type, shard_of.values())) - {str}:
         raise BlockforgeError(f"{label} has no `weight_map` from tensor names to file names")
-    shards = set(homes.values())
+    shards = set(shard_of.values())
     for shard in shards:
-        path = PurePosixPath(shard)
-        if path.is_absolute() or ".." in path.parts or not shard.isprintable():
-            raise BlockforgeError(f"{label} names {shown(shard)}, which is outside its folder")
+        _require_inside(shard, label)
     whole = name.removesuffix(".index.json")
-    if name != folder.chosen and whole in folder.names and whole not in shards:
+    if not is_named and whole in folder.names and whole not in shards:
         absent = sorted(shards.difference(folder.names))
         raise BlockforgeError(
             f"{label} lists {f'the absent {listed(absent)}' if absent else 'shards'}, but "
             f"beside it is a whole {whole}, so one of the two is stale; name the one to load"
         )
-    return homes
+    return shard_of
+
+
+def _configured_weights(folder: Folder, config: ModelConfig | None) -> str | None:
+    """The file that a config tells transformers to load in place of model.safetensors."""
+    if config is None or (name := config.data.get("transformers_weights")) is None:
+        return None
+    field = f"{config.label}: `transformers_weights`"
+    if not (isinstance(name, str) and name.endswith((".safetensors", ".safetensors.index.json"))):
+        raise BlockforgeError(f"{field} must name a safetensors file or index, not {shown(name)}")
+    _require_inside(name, field)
+    name = str(PurePosixPath(name))
+    if _is_missing(folder, name):
+        raise BlockforgeError(
+            f"{field} names {shown(name)}, which is missing; fetch it, or name the file to load"
+            + folder.why_incomplete
+        )
+    return name
+
+
+def _require_inside(name: str, named_by: str) -> None:
+    path = PurePosixPath(name)
+    if path.is_absolute() or ".." in path.parts or not name.isprintable():
+        raise BlockforgeError(f"{named_by} names {shown(name)}, which is outside its folder")
+
+
+def _is_missing(folder: Folder, name: str) -> bool:
+    # On disk, `names` leaves out what is in subfolders. Opening such a file will tell.
+    return name not in folder.names and (folder.is_remote or "/" not in name)
 
 
 def _weight_files(folder: Folder) -> list[str]:
-    """One index, or else the safetensors files."""
-    if folder.chosen and not is_config_name(folder.chosen):
-        return [folder.chosen]
+    """The folder's one index, or else its safetensors files."""
     for whole in _USUAL_FILES:
         for name in (f"{whole}.index.json", whole):
             if name in folder.names:
                 return [name]
-    names = sorted(name for name in folder.names if "/" not in name and name[0] != ".")
+    names = _candidates(folder)
     indexes = [name for name in names if is_index_name(name)]
     files = indexes or [name for name in names if name.endswith(".safetensors")]
     if len(files) > 1 and (indexes or folder.is_remote):
@@ -158,11 +223,20 @@ def _weight_files(folder: Folder) -> list[str]:
             f"{folder.label} holds several checkpoints ({listed(files)}); "
             f"name one, as in {folder.label_of(files[0])}"
         )
-    if files:
-        return files
-    if pickles := [name for name in names if name.endswith(_PICKLES)]:
-        raise BlockforgeError(
+    return files
+
+
+def _candidates(folder: Folder) -> list[str]:
+    """The files that may be weights: not hidden, not in a subfolder and not an adapter."""
+    adapter = ADAPTER_FILES if ADAPTER_CONFIG in folder.names else ()
+    visible = (name for name in folder.names if "/" not in name and name[0] != ".")
+    return sorted(name for name in visible if name not in adapter)
+
+
+def _no_weights(folder: Folder) -> BlockforgeError:
+    if pickles := [name for name in _candidates(folder) if name.endswith(_PICKLES)]:
+        return BlockforgeError(
             f"{folder.label} has no safetensors file, only the pickle {listed(pickles)}. "
-            + CONVERT_PICKLE
+            f"{CONVERT_PICKLE}{folder.why_incomplete}"
         )
-    raise BlockforgeError(f"{folder.label} has no .safetensors file")
+    return BlockforgeError(f"{folder.label} has no .safetensors file{folder.why_incomplete}")

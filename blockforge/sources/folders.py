@@ -2,27 +2,72 @@
 
 import os
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import NamedTuple
 
 from blockforge.errors import BlockforgeError, UsageError, shown
+from blockforge.sources.headers import Header, LocalHeader, read_header
 
 ModelSource = str | os.PathLike[str]
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*", re.ASCII)
+# owner/name, then any folder or file in it, then @revision. No part starts with a dot.
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*(@[^./\s][^/\s]*(/[^./\s][^/\s]*)*)?", re.ASCII)
 _FILE_SUFFIXES = (".safetensors", ".json", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".npy")
+# A model may have hundreds of shards, and macOS lets a process open 256 files.
+_FILES_KEPT_OPEN = 16
 
 
-class Folder(NamedTuple):
-    label: str
-    names: Collection[str]
-    fetch: Callable[[str], Path]  # from a name to the file on disk
-    chosen: str | None = None  # the one file that the user named
-    is_remote: bool = False
+class Folder(ABC):
+    """A model's files by name. Each safetensors header is read once."""
+
+    is_remote = False
+    why_incomplete = ""  # to end a message about a missing file, where `names` may lack some
+
+    def __init__(self, names: Collection[str], chosen: str | None) -> None:
+        self.names = names
+        self.chosen = chosen  # the one file that the user named
+        self._local_headers: dict[str, LocalHeader] = {}
+
+    @property
+    def label(self) -> str:
+        return self.label_of(None)
+
+    @abstractmethod
+    def label_of(self, name: str | None) -> str:
+        """How a user would name this file, or with None the folder."""
+
+    @abstractmethod
+    def fetch(self, name: str) -> Path:
+        """The file on disk, downloaded if need be."""
+
+    def header(self, name: str) -> Header:
+        """A safetensors file's header, without downloading the file."""
+        return self.local_header(name)
+
+    def local_header(self, name: str) -> LocalHeader:
+        """The header with its file on disk, downloaded if need be."""
+        if name not in self._local_headers:
+            keep_open = len(self._local_headers) < _FILES_KEPT_OPEN
+            self._local_headers.setdefault(name, read_header(self.fetch(name), keep_open))
+        return self._local_headers[name]
+
+
+class LocalFolder(Folder):
+    def __init__(self, path: Path, chosen: str | None = None) -> None:
+        try:
+            super().__init__(set(os.listdir(path)), chosen)
+        except OSError as error:
+            raise BlockforgeError(f"cannot read {path}: {error.strerror}") from None
+        self._path, self._absolute = path, path.absolute()
 
     def label_of(self, name: str | None) -> str:
-        return self.label if name is None else os.path.normpath(f"{self.label}/{name}")
+        return str(self._path if name is None else self._path / name)
+
+    def fetch(self, name: str) -> Path:
+        # Shards are opened late, perhaps after the working folder has changed.
+        is_same = self._path.absolute() == self._absolute
+        return (self._path if is_same else self._absolute) / name
 
 
 def find_folder(source: ModelSource) -> Folder:
@@ -32,47 +77,29 @@ def find_folder(source: ModelSource) -> Folder:
         raise BlockforgeError(f"expected a file, a folder or a Hub id, not {what}")
     path = Path(os.path.expanduser(source))
     if os.path.isdir(path):
-        is_pipeline = _is_pipeline(lambda name: os.path.exists(path / name))
-        return _on_disk(path / "transformer" if is_pipeline else path)
+        has_transformer = is_pipeline(lambda name: os.path.exists(path / name))
+        return LocalFolder(path / "transformer" if has_transformer else path)
     if os.path.exists(path):
-        # Not resolved: in the Hub's cache a file is a link, and its neighbours are beside the link.
-        return _on_disk(path.parent)._replace(chosen=path.name)
+        # A link is not followed: in the Hub's cache, the model's other files are beside the link.
+        return LocalFolder(path.parent, path.name)
     if isinstance(source, str) and _may_be_hub_id(source):
-        return _on_hub(source)
+        from blockforge.sources.hub import HubFolder  # slow to import
+
+        return HubFolder(source)
     raise UsageError(f"no file or folder {shown(str(source))}")
 
 
-def _is_pipeline(has: Callable[[str], bool]) -> bool:
+def is_pipeline(has: Callable[[str], bool]) -> bool:
+    """Whether a folder is a diffusers pipeline, whose model is in `transformer/`."""
     return has("transformer/config.json") and (has("model_index.json") or not has("config.json"))
 
 
-def _on_disk(path: Path) -> Folder:
-    try:
-        return Folder(str(path), set(os.listdir(path)), path.joinpath)
-    except OSError as error:
-        raise BlockforgeError(f"cannot read {path}: {error.strerror}") from None
-
-
 def _may_be_hub_id(source: str) -> bool:
-    first, *rest = source.split("/")
-    is_local = bool(rest) and os.path.isdir(first) and len(rest) > 1
-    names_repository = len(rest) > 1 or not source.endswith(_FILE_SUFFIXES)
-    return bool(_HUB_ID.fullmatch(source)) and names_repository and not is_local
-
-
-def _on_hub(source: str) -> Folder:
-    """`owner/name`, or `owner/name/a/folder/or/file` inside it."""
-    from blockforge.sources import hub  # slow to import
-
-    parts = source.split("/")
-    repository, inside = "/".join(parts[:2]), parts[2:]
-    files = hub.list_files(repository)
-    chosen = inside.pop() if "/".join(inside) in files else None
-    if not inside and not chosen and _is_pipeline(files.__contains__):
-        inside = ["transformer"]
-    start = "".join(f"{part}/" for part in inside)
-    names = {file.removeprefix(start) for file in files if file.startswith(start)}
-    if not names:
-        raise BlockforgeError(f"{repository} on the Hub has no file or folder {start[:-1]!r}")
-    label = "/".join([repository, *inside])
-    return Folder(label, names, lambda name: hub.download(repository, start + name), chosen, True)
+    """False for what looks like a mistyped path, so that the Hub is not asked about it."""
+    if not (_HUB_ID.fullmatch(source) and source.isprintable()):
+        return False
+    path = source.partition("@")[0]
+    first, *rest = path.split("/")
+    if len(rest) > 1:
+        return not os.path.isdir(first)
+    return not (path.endswith(_FILE_SUFFIXES) or source.endswith(_FILE_SUFFIXES))

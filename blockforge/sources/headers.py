@@ -1,12 +1,15 @@
 """What one safetensors file holds, from its header alone."""
 
 import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from math import prod
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from safetensors import SafetensorError, safe_open
-
-from blockforge.errors import BlockforgeError
+from blockforge.errors import BlockforgeError, shown
+from blockforge.sources.pinned_file import PinnedFile
 
 MAX_HEADER_BYTES = 32 * 2**20
 
@@ -27,13 +30,17 @@ _IMPOSTORS = {
     b"\x93NUMPY": "is a NumPy .npy file, not a safetensors file",
 }
 
-_DTYPE_NAMES = {
-    "F64": "float64",
-    "F32": "float32",
-    "F16": "float16",
-    "BF16": "bfloat16",
-    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
-    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+# Each of the format's dtypes, with MLX's name for it (else the format's own) and its bits.
+_DTYPES = {
+    "BOOL": ("bool", 8),
+    "BF16": ("bfloat16", 16),
+    "C64": ("complex64", 64),
+    **{f"F{bits}": (f"float{bits}", bits) for bits in (16, 32, 64)},
+    **{f"I{bits}": (f"int{bits}", bits) for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": (f"uint{bits}", bits) for bits in (8, 16, 32, 64)},
+    **{name: (name, 8) for name in ("F8_E4M3", "F8_E5M2", "F8_E8M0", "F8_E4M3FNUZ", "F8_E5M2FNUZ")},
+    **{name: (name, 6) for name in ("F6_E2M3", "F6_E3M2")},
+    "F4": ("F4", 4),
 }
 FLOATS = ("float64", "float32", "float16", "bfloat16")
 
@@ -46,53 +53,98 @@ class Entry(NamedTuple):
     offset: int  # of its first byte in the file
 
 
-class Header(NamedTuple):
-    path: Path
+@dataclass(frozen=True, eq=False)
+class Header:
     entries: dict[str, Entry]
     metadata: dict[str, str]
 
 
-def read_header(path: Path) -> Header:
-    """The header of a file that is whole and well formed."""
-    try:
-        with path.open("rb") as file:
-            start = file.read(len(LFS_POINTER))
-            length = int.from_bytes(start[:8], "little")
-            _check_start(path, start, length)
-            # The library checks the header against the file, but keeps the offsets to itself.
-            with safe_open(path, "numpy"):
-                file.seek(8)
-                header = json.loads(file.read(length))
-    except SafetensorError as error:
-        is_cut = "not fully covered" in str(error) or path.stat().st_size < 8 + length
-        cause = "is truncated, or not the size that its header states; fetch it again"
-        raise BlockforgeError(
-            f"{path} {cause if is_cut else f'has a damaged header ({str(error)[:200]!r})'}"
-        ) from None
-    except OSError as error:
-        raise BlockforgeError(f"cannot read {path}: {error.strerror or error}") from None
-    except MemoryError:
-        raise BlockforgeError(f"cannot map {path}: the address space is limited") from None
-    metadata = header.pop("__metadata__", None) or {}
-    entries = {name: _entry(stored, 8 + length) for name, stored in header.items()}
-    return Header(path, entries, metadata)
+@dataclass(frozen=True, eq=False)
+class LocalHeader(Header):
+    """The header of a file on disk, with the very file that it was read from."""
+
+    file: PinnedFile
 
 
-def _entry(stored: dict[str, Any], data_start: int) -> Entry:
-    dtype = _DTYPE_NAMES.get(stored["dtype"], stored["dtype"])
-    return Entry(tuple(stored["shape"]), dtype, data_start + stored["data_offsets"][0])
+def read_header(path: Path, keep_open: bool = True) -> LocalHeader:
+    """The header of a file on disk. Raises BlockforgeError unless the file is whole."""
+    file = PinnedFile(path, keep_open)
+    header = parse_header(str(path), file.size, file.read)
+    return LocalHeader(header.entries, header.metadata, file)
 
 
-def _check_start(path: Path, start: bytes, length: int) -> None:
+def parse_header(label: str, size: int, read: Callable[[int, int], bytes]) -> Header:
+    """The header of a file of `size` bytes, which `read(offset, count)` gives parts of.
+
+    The safetensors library checks only files on disk, so its checks are made here.
+    """
+    start = read(0, len(LFS_POINTER))
+    length = int.from_bytes(start[:8], "little")
+    _check_start(label, start, length)
+    if size >= 8 + length:
+        text = read(8, length)
+        try:
+            stored = json.loads(text.decode())
+            metadata = _metadata(stored.pop("__metadata__", None))
+            entries, end = _entries(stored, 8 + length)
+        except (ValueError, RecursionError) as error:
+            raise BlockforgeError(f"{label} has a damaged header: {error}") from None
+        if size == end:
+            return Header(entries, metadata)
+    raise BlockforgeError(
+        f"{label} is truncated, or not the size that its header states; fetch it again"
+    )
+
+
+def _metadata(stored: object) -> dict[str, str]:
+    if stored is None:
+        return {}
+    if not isinstance(stored, dict) or not all(isinstance(v, str) for v in stored.values()):
+        raise ValueError(f"its metadata must be text, not {shown(stored)}")
+    return stored
+
+
+def _entries(stored: dict[str, Any], data_start: int) -> tuple[dict[str, Entry], int]:
+    """The tensors, and the offset at which the last one ends."""
+    entries, spans = {}, []
+    for name, tensor in stored.items():
+        try:
+            shape, dtype, bits = _array_type(tensor["dtype"], *tensor["shape"])
+            begin, end = span = tensor["data_offsets"]
+            is_sound = type(begin) is type(end) is int and 8 * (end - begin) == bits
+        except (KeyError, TypeError, ValueError):
+            is_sound = False
+        if not is_sound or type(tensor["shape"]) is not list:
+            raise ValueError(f"{shown(name)} cannot be {shown(tensor)}")
+        entries[name] = Entry(shape, dtype, data_start + begin)
+        spans.append(span)
+    covered = 0
+    for begin, end in sorted(spans):
+        if begin != covered:
+            raise ValueError(f"its tensors overlap or leave a gap at byte {covered:,}")
+        covered = end
+    return entries, data_start + covered
+
+
+@lru_cache(maxsize=256, typed=True)  # a large file has 100,000 tensors of a few types
+def _array_type(stored_dtype: str, *shape: int) -> tuple[tuple[int, ...], str, int]:
+    """A tensor's shape, dtype and size in bits."""
+    if len(shape) > 64 or not all(type(size) is int and 0 <= size < 2**63 for size in shape):
+        raise ValueError("not a shape")
+    dtype, bits = _DTYPES[stored_dtype]
+    return shape, dtype, bits * prod(shape)
+
+
+def _check_start(label: str, start: bytes, length: int) -> None:
     if start[8:9] == b"{" and length <= MAX_HEADER_BYTES:
         return
     for magic, cause in _IMPOSTORS.items():
         if start.startswith(magic) and start[8:10] != b'{"':
-            raise BlockforgeError(f"{path} {cause}")
+            raise BlockforgeError(f"{label} {cause}")
     if len(start) <= 8:
-        raise BlockforgeError(f"{path} is truncated: it has {len(start)} bytes; fetch it again")
+        raise BlockforgeError(f"{label} is truncated: it has {len(start)} bytes; fetch it again")
     if start[8:9] != b"{":
-        raise BlockforgeError(f"{path} is not a safetensors file")
+        raise BlockforgeError(f"{label} is not a safetensors file")
     raise BlockforgeError(
-        f"{path} states a header of {length:,} bytes; the limit is {MAX_HEADER_BYTES >> 20} MiB"
+        f"{label} states a header of {length:,} bytes; the limit is {MAX_HEADER_BYTES >> 20} MiB"
     )

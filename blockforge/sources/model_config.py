@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from blockforge.errors import BlockforgeError, shown
 from blockforge.sources.folders import Folder
-from blockforge.sources.headers import IS_LFS_POINTER, LFS_POINTER, read_header
+from blockforge.sources.headers import IS_LFS_POINTER, LFS_POINTER
 
 MAX_JSON_BYTES = 32 * 2**20
 
@@ -23,7 +23,7 @@ def find_config(folder: Folder) -> ModelConfig | None:
     chosen = folder.chosen or ""
     if chosen.endswith(".safetensors"):
         # Lightricks' single files carry their config in the metadata.
-        embedded = read_header(folder.fetch(chosen)).metadata.get("config", "")
+        embedded = folder.header(chosen).metadata.get("config", "")
         if embedded.startswith("{"):
             label = f"the config in {folder.label_of(chosen)}"
             return ModelConfig(label, parse_json(embedded, label))
@@ -36,7 +36,8 @@ def find_config(folder: Folder) -> ModelConfig | None:
 def require_config(folder: Folder) -> ModelConfig:
     if config := find_config(folder):
         return config
-    raise BlockforgeError(f"{folder.label} has no {' or '.join(_CONFIG_NAMES)}")
+    names = " or ".join(_CONFIG_NAMES)
+    raise BlockforgeError(f"{folder.label} has no {names}{folder.why_incomplete}")
 
 
 def is_config_name(name: str) -> bool:

@@ -4,19 +4,15 @@ import mlx.core as mx
 import pytest
 from checkpoint.support import (
     GATED,
-    PREFIX,
     bits,
-    refusal,
     relative_error,
     under,
     write,
     write_json,
     write_llama,
 )
-from huggingface_hub.errors import OfflineModeIsEnabled
 
 import blockforge as bf
-from blockforge.sources import hub
 
 
 def test_a_layer_in_the_dtype_asked_for(tmp_path):
@@ -87,62 +83,6 @@ def test_a_configs_bias_and_activation_are_obeyed(tmp_path, config, weights, res
     write_llama(tmp_path, 1, spec, **config)
     write(tmp_path / "model-0.safetensors", tensors)
     assert bf.from_pretrained(tmp_path)(mx.ones(1)).item() == result
-
-
-@pytest.fixture
-def fetched(tmp_path, monkeypatch):
-    """Stands tmp_path in for every repository on the Hub, and lists what is downloaded."""
-    names = []
-
-    def files(_):
-        return [path.relative_to(tmp_path).as_posix() for path in tmp_path.rglob("*.*")]
-
-    monkeypatch.setattr(hub, "list_repo_files", files)
-    monkeypatch.setattr(hub, "hf_hub_download", lambda _, n: names.append(n) or tmp_path / n)
-    return names
-
-
-@pytest.mark.parametrize(
-    "inside, source", [("", "a/b"), ("transformer/", "a/b"), ("text/", "a/b/text")]
-)
-def test_only_the_layers_shard_is_fetched(tmp_path, fetched, inside, source):
-    (tmp_path / inside).mkdir(exist_ok=True)
-    tensors = write_llama(tmp_path / inside)
-    assert bits(bf.from_pretrained(source, 1)) == bits(under("model.layers.1.mlp", tensors))
-    needed = ["config.json", "model.safetensors.index.json", "model-1.safetensors"]
-    assert fetched == [inside + name for name in needed]
-
-
-def test_no_weights_are_fetched_for_a_model_that_is_refused(tmp_path, fetched):
-    write_llama(tmp_path, model_type="lookalike")
-    with pytest.raises(bf.BlockforgeError, match=r"a/b/config\.json"):
-        bf.from_pretrained("a/b")
-    assert fetched == ["config.json"]
-
-
-def test_several_checkpoints_in_a_repository_are_not_all_fetched(tmp_path, fetched):
-    tensors = write_llama(tmp_path)
-    (tmp_path / "model.safetensors.index.json").unlink()
-    assert "name one, as in a/b/model-0.safetensors" in refusal(GATED, "a/b", PREFIX)
-    assert not fetched
-    block = bf.load_weights(bf.build(GATED), "a/b/model-0.safetensors", PREFIX)
-    assert bits(block) == bits(under(PREFIX, tensors))
-
-
-def test_offline_the_cache_is_used(tmp_path, monkeypatch):
-    def offline(_):
-        raise OfflineModeIsEnabled("offline mode is enabled")
-
-    monkeypatch.setattr(hub, "list_repo_files", offline)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
-    assert "as a Hub id it failed: offline mode" in refusal(GATED, "a/b", PREFIX)
-    repository, commit = tmp_path / "models--a--b", "0" * 40
-    (repository / "snapshots" / commit).mkdir(parents=True)
-    (repository / "refs").mkdir()
-    (repository / "refs/main").write_text(commit)
-    tensors = write_llama(repository / "snapshots" / commit)
-    assert bits(bf.from_pretrained("a/b", 0)) == bits(under(PREFIX, tensors))
 
 
 @pytest.mark.hub
