@@ -8,7 +8,6 @@ from blockforge.errors import BlockforgeError
 if TYPE_CHECKING:
     from blockforge.checkpoint.loading import load_weights
     from blockforge.checkpoint.saving import load, save
-    from blockforge.checkpoint.verification import verify
     from blockforge.config.loading import load_spec, load_specs
     from blockforge.config.parse import FFNSpec, preset
     from blockforge.factory import build
@@ -17,6 +16,7 @@ if TYPE_CHECKING:
     from blockforge.nn.constructors import FeedForward, GatedFFN, GeGLU, SwiGLU
     from blockforge.presets import list_presets
     from blockforge.pretrained import from_pretrained
+    from blockforge.verification.verdict import verify
 
 __version__ = "0.1.0"
 
@@ -46,7 +46,7 @@ _HOMES = {
     "checkpoint.loading": ["load_weights"],
     "pretrained": ["from_pretrained"],
     "checkpoint.saving": ["load", "save"],
-    "checkpoint.verification": ["verify"],
+    "verification.verdict": ["verify"],
     "config.loading": ["load_spec", "load_specs"],
     "config.parse": ["FFNSpec", "preset"],
     "factory": ["build"],

@@ -40,6 +40,10 @@ def load_weights(
 
 
 def load_planned(block: Block, plan: Plan) -> None:
+    packings = plan.spec.packings() | block.weights_spec.packings()
+    for keys in block.keys_of_parameters().values():
+        if len({packings.get(key.rpartition(".")[0]) for key in keys}) > 1:
+            raise BlockforgeError("gate and up are one layer here, so they must be packed alike")
     attach(block, plan, evaluated(fitted_arrays(block, plan), plan))
 
 

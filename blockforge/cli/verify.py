@@ -10,7 +10,6 @@ from blockforge.cli.arguments import (
 )
 from blockforge.cli.terminal import emit, progress
 from blockforge.config.parse import parse_spec
-from blockforge.spec import Spec
 
 EXAMPLES = """\
 blockforge verify model.yaml --weights ckpt/ --prefix model.layers.3.mlp --io io.safetensors
@@ -30,37 +29,22 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from blockforge.backend import dtype_name
-    from blockforge.checkpoint.capture import read_capture
     from blockforge.checkpoint.loading import load_weights
-    from blockforge.checkpoint.verification import Match, Report, verify
     from blockforge.factory import build
+    from blockforge.verification.capture import read_capture
+    from blockforge.verification.verdict import verify
 
     spec = spec_from(args)
     x, expected = read_capture(args.io)
     if spec.dim is None and x.ndim:
         spec = parse_spec(spec, dim=x.shape[-1])
-
-    def verified(spec: Spec) -> Report:
-        block = load_weights(build(spec), args.weights, args.prefix, layout=args.layout)
-        with progress("verifying"):
-            return verify(block, x, expected)
-
-    report = verified(spec)
-    # The spec may round the weights on their way in, and only the checkpoint can undo that.
-    narrowing = [field for field in ("dtype", "quantization") if getattr(spec, field)]
-    unrounded = spec.replace(**dict.fromkeys(narrowing))
-    if narrowing and report and report.dtype != dtype_name(expected.dtype):
-        # It passed at a coarser tolerance than the capture's, which the exact weights may allow.
-        exact = verified(unrounded)
-        report = exact if exact.matches else report
-    elif narrowing and not report and not report.matches and report.error > report.tolerance:
-        exact = verified(unrounded)
-        change = f"no {' and no '.join(narrowing)}"
-        found = [Match(f"{change} and {match.change}", match.error) for match in exact.matches]
-        if found := [Match(change, exact.error)] if exact else found:
-            report.matches = found
-            report.notes = [f"the spec's {' and '.join(narrowing)} rounds the stored weights"]
+    unrounded = spec.replace(dtype=None, quantization=None)
+    block, *exact = (
+        load_weights(build(one), args.weights, args.prefix, layout=args.layout)
+        for one in dict.fromkeys([spec, unrounded])
+    )
+    with progress("verifying"):
+        report = verify(block, x, expected, exact=exact[0] if exact else None)
     verdict, *lines = str(report).split("\n")
     emit(verdict, "good" if report else "error")
     for line in lines:

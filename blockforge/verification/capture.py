@@ -33,6 +33,7 @@ PRECISIONS = (
 # Fewer values than this may fit a narrow dtype, or one variant best, by chance.
 ENOUGH_VALUES = 32
 _OUTLIER_RATIO = 10
+_ROUNDINGS_OF_SUM = _ROUNDINGS_OF_NORM = 4
 
 
 class Fit(NamedTuple):
@@ -48,7 +49,7 @@ class Capture(NamedTuple):
     x: Floats  # (tokens, dim)
     y: Floats  # (tokens, dim_out)
     precision: Precision
-    scales: Floats  # (tokens, 1): what each token's error is relative to
+    scales: Floats  # what each error is relative to: (tokens, 1), or like y
     was_widened: bool  # stored in a wider dtype than it was computed in
 
     @classmethod
@@ -69,6 +70,19 @@ class Capture(NamedTuple):
         precision = next(one for one in PRECISIONS if one.name in computed)
         y = as_rows(expected)
         return cls(as_rows(x), y, precision, _scales(y), precision.name not in stored)
+
+    def without(self, skip: Floats, is_normed: bool) -> Self:
+        """With errors relative to `y - skip`, so that a large skip connection can't hide them.
+
+        The sum was rounded at its own size, and a norm after it at the size of the whole token.
+        That much is still allowed.
+        """
+        size = np.abs(self.y)
+        if is_normed:
+            size = _ROUNDINGS_OF_NORM * (size + size.mean(axis=-1, keepdims=True))
+        rounding = _ROUNDINGS_OF_SUM * self.precision.rounding * size
+        scales = np.minimum(self.scales, _scales(self.y - skip) + rounding / self.tolerance)
+        return self._replace(scales=scales)
 
     @property
     def tolerance(self) -> float:
@@ -95,13 +109,17 @@ class Capture(NamedTuple):
         rms = float(np.sqrt(squares.mean()))
         return Fit(float(errors[counted].max()), rms, int(wrong.sum()), int((~counted).sum()))
 
-    def sample(self, output: Floats, count: int) -> Self:
-        """A few tokens: half spread evenly, half those where `output` is most wrong."""
+    def sample(self, output: Floats, count: int, expecting: Floats | None = None) -> Self:
+        """A few tokens: half spread evenly, half those where `output` is most wrong.
+
+        `expecting` takes the place of upstream's output.
+        """
+        whole = self if expecting is None else self._replace(y=expecting)
         if len(self.x) <= count:
-            return self
+            return whole
         spread = np.linspace(0, len(self.x) - 1, count - count // 2).astype(int)
         rows = np.union1d(spread, np.argsort(self.token_errors(output))[-(count // 2) :])
-        return self._replace(x=self.x[rows], y=self.y[rows], scales=self.scales[rows])
+        return self._replace(x=self.x[rows], y=whole.y[rows], scales=self.scales[rows])
 
 
 def read_capture(path: Path) -> tuple[mx.array, mx.array]:

@@ -13,14 +13,14 @@ import numpy as np
 
 from blockforge.backend import mx, tree_unflatten
 from blockforge.checkpoint.arrays import fused, unfused
-from blockforge.checkpoint.capture import Flags, Floats, Precision, as_rows
-from blockforge.checkpoint.variants import Order, Variant, dense_parts
 from blockforge.factory import build
 from blockforge.nn import mlx_primitives, routing
 from blockforge.nn.activations import ACTIVATIONS
 from blockforge.nn.block import Block
 from blockforge.nn.formula import Hidden, feed_forward
 from blockforge.spec import DenseSpec, MoESpec, ResidualSpec
+from blockforge.verification.capture import Flags, Floats, Precision, as_rows
+from blockforge.verification.variants import Order, Variant, dense_parts
 
 _CHUNK_TOKENS = 256
 _KEPT_WEIGHTS = 2**29
@@ -28,9 +28,9 @@ _KEPT_PRODUCT_FLOATS = 2**25
 _TIE_DRAWS = 32
 
 
-class Trials:
+class VariantRunner:
     def __init__(self, block: Block) -> None:
-        spec = block.weights_spec
+        self.spec = spec = block.weights_spec
         self.base = Variant(spec.replace(quantization=None, dtype="float32"))
         self._block, self._arrays, self._packings = block, block.weights(), spec.packings()
         sizes = [(one.inputs, one.outputs) for one in spec.projections().values()]

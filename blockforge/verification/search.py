@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from blockforge.checkpoint.capture import ENOUGH_VALUES, Capture, Fit, Floats
-from blockforge.checkpoint.trials import Trials
-from blockforge.checkpoint.variants import Variant, neighbours, short
 from blockforge.spec import MoESpec, ResidualSpec
+from blockforge.verification.capture import ENOUGH_VALUES, Capture, Fit, Floats
+from blockforge.verification.runner import VariantRunner
+from blockforge.verification.variants import ADDED_CLAMP, Variant, neighbours, short
 
 _PROBE_TOKENS = 8
 _CONFIRMING_TOKENS = 128
@@ -21,6 +21,7 @@ _PAIR_WEIGHTS, _FEWEST_PAIRS, _MOST_PAIRS = 2**32, 40, 500
 MOST_TIED, _MOST_TIED_IN_PROBE = 0.25, 0.75
 _FLOAT32_NOISE = 1e-6
 _NEWTON_STEPS = 8
+_OTHER_SIZES = np.array([1e-4, 1e3])
 
 Restate = Callable[..., Iterator[Variant]]
 
@@ -36,20 +37,20 @@ def clearly_better(fit: Fit, than: Fit) -> bool:
 
 
 class Search:
-    def __init__(self, trials: Trials, capture: Capture, output: Floats) -> None:
-        self._trials, self._capture = trials, capture
+    def __init__(self, runner: VariantRunner, capture: Capture, output: Floats) -> None:
+        self._runner, self._capture = runner, capture
         self._probe = capture.sample(output, _PROBE_TOKENS)
         self._sample = capture.sample(output, _CONFIRMING_TOKENS)
-        self._seen = {trials.base}
-        self._base = self._finding(trials.base, self._probe)
-        self._singles = sorted(self._probed(neighbours(trials.base)), key=_by_rms)
+        self._seen = {runner.base}
+        self._base = self._finding(runner.base, self._probe)
+        self._singles = sorted(self._probed(neighbours(runner.base)), key=_by_rms)
 
     def matches(self) -> list[Finding]:
         """The variants with the fewest changes that pass on the whole capture, best first."""
-        rescaled = self._probed(self._rescaled(self._trials.base))
+        rescaled = self._probed(self._rescaled(self._runner.base))
         if found := self._confirmed([*self._singles, *rescaled]):
             return found
-        count = _PAIR_WEIGHTS // self._trials.base.spec.num_active_parameters
+        count = _PAIR_WEIGHTS // self._runner.base.spec.num_active_parameters
         for pair in self._probed(
             islice(self._pairs(), min(max(count, _FEWEST_PAIRS), _MOST_PAIRS))
         ):
@@ -72,25 +73,34 @@ class Search:
         found = [one for one in self._singles if clearly_better(one.fit, self._base.fit)]
         if not found or self._capture.y.size < ENOUGH_VALUES:
             return []
-        base = self._finding(self._trials.base, self._capture)
+        base = self._finding(self._runner.base, self._capture)
         return [one for one in self._confirmed(found) if clearly_better(one.fit, base.fit)]
 
     def lookalikes(self) -> list[Variant]:
         """For a block that passes: the variants that compute something else, and pass as well."""
-        tolerance, x = self._capture.tolerance, self._sample.x
-        passing = [one.variant for one in self._singles if one.fit.error <= tolerance]
-        if not passing:
-            return []
-        base = self._finding(self._trials.base, self._sample).fit
-        own = self._sample._replace(y=self._trials.run(self._trials.base, x))
+        sample, base = self._sample, self._finding(self._runner.base, self._sample)
+        passing = (one.variant for one in self._singles if one.fit.error <= sample.tolerance)
         return [
             variant
-            for variant in passing
-            for output in [self._trials.run(variant, x)]
-            for fit in [self._fit(variant, self._sample, output)]
-            if fit.error <= tolerance and not clearly_better(base, fit)
-            if own.token_errors(output).max() > _FLOAT32_NOISE
+            for variant, fit in (self._finding(one, sample) for one in passing)
+            if fit.error <= sample.tolerance and not clearly_better(base.fit, fit)
+            if self._is_another_function(variant)
         ]
+
+    def _is_another_function(self, variant: Variant) -> bool:
+        """Whether the variant differs from the block on this input, or on a far smaller or larger.
+
+        Only small inputs show a norm's eps, and only large ones a clamp.
+        """
+        base, x = self._runner.base, self._probe.x
+        # Most blocks have no clamp, and a pass need not remark on that every time.
+        sizes = [1.0] if variant.changes == (ADDED_CLAMP,) else [1.0, *_OTHER_SIZES / _rms(x)]
+        for size in sizes:
+            scaled = x * np.float32(size)
+            ours, theirs = (self._runner.run(one, scaled) for one in (base, variant))
+            if np.abs(ours - theirs).max() > _FLOAT32_NOISE * np.abs(ours).max():
+                return True
+        return False
 
     def _pairs(self) -> Iterator[Variant]:
         """Second changes, after the first ones that helped most."""
@@ -119,11 +129,11 @@ class Search:
         return [one for one in passing if not clearly_better(passing[0].fit, one.fit)]
 
     def _finding(self, variant: Variant, capture: Capture) -> Finding:
-        return Finding(variant, self._fit(variant, capture, self._trials.run(variant, capture.x)))
+        return Finding(variant, self._fit(variant, capture, self._runner.run(variant, capture.x)))
 
     def _fit(self, variant: Variant, capture: Capture, output: Floats) -> Fit:
         most_tied = MOST_TIED if capture is self._capture else _MOST_TIED_IN_PROBE
-        is_tied = partial(self._trials.is_tied, variant, capture.precision)
+        is_tied = partial(self._runner.is_tied, variant, capture.precision)
         return capture.fit(output, is_tied, most_tied)
 
     def _rescaled(self, variant: Variant) -> Iterator[Variant]:
@@ -143,7 +153,7 @@ class Search:
         for _ in range(_NEWTON_STEPS):
             if len(points := at(scale) + at(scale * 1.02)) < 2:
                 return
-            here, further = (self._trials.run(one, probe.x).astype(float) for one in points)
+            here, further = (self._runner.run(one, probe.x).astype(float) for one in points)
             with np.errstate(all="ignore"):
                 slope = (further - here) / (scale * 0.02)
                 steps = (slope * (probe.y - here)).sum(-1) / (slope * slope).sum(-1)
@@ -159,6 +169,10 @@ class Search:
         if fits and fits[0].fit.error <= probe.tolerance:
             limit = max(1.2 * fits[0].fit.rms, _FLOAT32_NOISE / 3)
             yield next(one for one in rounded if self._finding(one, probe).fit.rms <= limit)
+
+
+def _rms(x: Floats) -> float:
+    return float(np.sqrt(np.square(x, dtype=np.float64).mean())) or 1.0
 
 
 def _by_rms(finding: Finding) -> float:

@@ -7,6 +7,7 @@ from blockforge.errors import SpecError
 from blockforge.spec import DenseSpec, GatedSpec, MoESpec, ResidualSpec, Spec
 from blockforge.spec.activations import ACTIVATIONS
 
+ADDED_CLAMP = "clamp: 7"
 _USUAL_EPS = (1e-5, 1e-6, 1e-12, 1e-8, 1e-4, 1e-3)
 
 
@@ -93,7 +94,7 @@ def _formulas(variant: Variant) -> Iterator[Variant]:
     }
     if isinstance(ffn.expert if isinstance(ffn, MoESpec) else ffn, GatedSpec):
         changes |= {f"up_offset: {offset}": {"up_offset": offset} for offset in (0, 1)}
-        changes |= {"no clamp": {"clamp": None}, "clamp: 7": {"clamp": 7}}
+        changes |= {"no clamp": {"clamp": None}, ADDED_CLAMP: {"clamp": 7}}
     for text, change in changes.items():
         if not isinstance(ffn, MoESpec):
             yield from variant.with_ffn(text, **change)

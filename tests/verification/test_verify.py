@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import torch
 from checkpoint.support import bits
-from checkpoint.upstream import DIM, Gated, Mixture, Residual, capture, ported
 from cli.support import cli
 from families.upstream import tiny_config, tiny_model
 from safetensors.torch import save_file
 from transformers import T5EncoderModel
+from verification.upstream import DIM, Gated, Mixture, Residual, capture, ported
 
 import blockforge as bf
 
@@ -153,12 +153,66 @@ def test_residual_slips(upstream, ours, change):
     assert changes(bf.verify(ported(spec, module), *capture(module, size=size))) == [change]
 
 
-def test_a_slip_that_the_skip_connection_hides_below_the_tolerance_still_fails():
+def test_a_slip_below_the_tolerance_still_fails():
     module = Residual()
-    io = capture(module, torch.bfloat16, size=2)
-    report = bf.verify(ported(RESIDUAL | {"ffn": GATED | {"activation": "relu"}}, module), *io)
+    block = ported(RESIDUAL | {"norm": {"type": "rms", "eps": 1e-4}}, module)
+    report = bf.verify(block, *capture(module, size=4))
     assert report.error < report.tolerance
-    assert "activation: silu" in changes(report)
+    assert "norm.eps: 1e-6" in changes(report)
+
+
+@pytest.mark.parametrize("placement", ["pre", "post"])
+def test_the_skip_connection_does_not_dilute_the_error(placement):
+    module = Residual(placement=placement)
+    module.ffn = Gated("gelu_tanh")
+    module.ffn.down_proj.weight.data *= 0.1
+    io, spec = capture(module), RESIDUAL | {"placement": placement}
+    assert bf.verify(ported(spec | {"ffn": GATED | {"activation": "gelu_tanh"}}, module), *io)
+    report = bf.verify(ported(spec | {"ffn": GATED | {"activation": "gelu"}}, module), *io)
+    assert report.error > report.tolerance
+    assert changes(report) == ["activation: gelu_tanh"]
+
+
+@every_dtype
+@pytest.mark.parametrize("placement", ["pre", "post"])
+@pytest.mark.parametrize("scale", [1e-2, 1e-5, 0])
+def test_rounding_in_a_large_skip_connection_is_no_error(placement, scale, dtype):
+    module = Residual(placement=placement, scale=scale)
+    spec = RESIDUAL | {"placement": placement, "scale": scale}
+    io = capture(module, dtype, tokens=200, size=30)
+    report = bf.verify(ported(spec, module), *io)
+    assert report, report
+
+
+def test_a_pass_says_what_its_input_was_too_large_or_too_small_to_show():
+    module = Residual()
+    block = ported(RESIDUAL | {"norm": {"type": "rms", "eps": 1e-5}}, module)
+    report = bf.verify(block, *capture(module, size=3000))
+    assert report and "cannot tell this block from one with another norm.eps" in str(report)
+    assert "eps" not in str(bf.verify(ported(RESIDUAL, module), *capture(module, size=0.01)))
+    report = bf.verify(ported(GATED | {"clamp": 500}, module.ffn), *capture(module.ffn))
+    assert report and "from one with no clamp" in str(report)
+    assert bf.verify(ported(GATED, module.ffn), *capture(module.ffn)).notes == []
+
+
+def test_no_match_is_printed_for_a_block_that_strays_from_its_spec():
+    class Doubled(bf.GatedFFN):
+        def __call__(self, x):
+            return 2 * super().__call__(x)
+
+    module = Gated()
+    block = Doubled(DIM, inner_dim=48, gate_activation="silu")
+    block.update(ported(GATED, module).parameters())
+    report = bf.verify(block, *capture(module))
+    assert changes(report) == [] and "not its spec's" in str(report)
+
+
+def test_exact_weights_tell_rounding_from_a_slip():
+    module = Gated()
+    io, exact, block = capture(module), ported(GATED, module), ported(GATED, module)
+    block.set_dtype(mx.bfloat16)
+    assert changes(bf.verify(block, *io)) == []
+    assert changes(bf.verify(block, *io, exact=exact)) == ["no dtype"]
 
 
 def test_a_capture_of_another_part_of_the_layer():
@@ -211,6 +265,7 @@ def test_nan_and_inf_never_pass(where, value):
     {"input": x, "output": y, "weight": module.up_proj.weight.data}[where][0, 0] = value
     report = bf.verify(ported(GATED, module), x, y)
     assert not report and "NaN or inf" in str(report)
+    assert ("up_proj.weight" in str(report)) == (where == "weight")
 
 
 def test_a_block_that_overflows_float16_fails():
@@ -221,6 +276,14 @@ def test_a_block_that_overflows_float16_fails():
         report = bf.verify(block, [[1.0]], [[90000.0]])
         assert report.passed == bool(out_dtype)
         assert ("out_dtype: float32" in str(report)) != report.passed
+
+
+def test_a_float32_stream_may_be_too_large_for_float16():
+    module = Residual().half().float()
+    block = ported(RESIDUAL | {"ffn": GATED | {"out_dtype": "float32"}}, module)
+    block.set_dtype(mx.float16)
+    report = bf.verify(block, *capture(module, size=1e5))
+    assert report, report
 
 
 @pytest.mark.parametrize("upstream", [torch.float16, torch.float32])

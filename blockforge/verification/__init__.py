@@ -1,0 +1,1 @@
+"""The proof that a block matches upstream, and the search for what differs if it does not."""
