@@ -30,6 +30,9 @@ class Saved(NamedTuple):
     spec: Spec
     site: Site
 
+    def stored_names(self) -> set[str]:
+        return {name for slot in self.site.slots(self.spec).values() for name in slot.names}
+
     def to_metadata(self) -> dict[str, str]:
         site = _StoredSite(self.site.prefix, self.site.layout.name, self.site.norms)
         return {

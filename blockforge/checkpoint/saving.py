@@ -7,7 +7,8 @@ from pathlib import Path
 from blockforge.backend import mx
 from blockforge.checkpoint.arrays import arrays_to_store, read_arrays
 from blockforge.checkpoint.loading import attach, checked_prefix, evaluated, require_own_layers
-from blockforge.checkpoint.metadata import VERSION_KEY, Saved
+from blockforge.checkpoint.metadata import Saved
+from blockforge.checkpoint.overwriting import require_no_loss
 from blockforge.checkpoint.plan import checked_plan, slots_at
 from blockforge.errors import BlockforgeError, shown
 from blockforge.factory import build
@@ -16,7 +17,6 @@ from blockforge.nn.block import Block
 from blockforge.sources.atomic import replacing
 from blockforge.sources.checkpoint import Checkpoint
 from blockforge.sources.folders import ModelSource
-from blockforge.sources.headers import read_header
 
 
 def save(
@@ -40,7 +40,7 @@ def save(
     if not isinstance(path, str | os.PathLike):
         raise BlockforgeError(f"expected the path of a file to write, not {shown(path)}")
     target = Path(os.path.expanduser(path))
-    _require_no_loss(target, max(len(arrays), len(tensors)))
+    require_no_loss(target, tensors.keys())
     mx.eval(arrays)  # they may still be waiting to be read from the very file to be replaced
     try:
         with replacing(target) as file:
@@ -63,22 +63,3 @@ def load(source: ModelSource) -> Block:
     block = build(saved.spec)
     attach(block, plan, evaluated(read_arrays(plan), plan))
     return block
-
-
-def _require_no_loss(target: Path, count: int) -> None:
-    """Refuse to replace a model, or a part of one, by a single block."""
-    if os.path.exists(target) and not os.path.isfile(target):
-        raise BlockforgeError(f"cannot write {target}: it is a folder or a device; name a file")
-    if os.path.exists(index := f"{target}.index.json"):
-        raise BlockforgeError(
-            f"cannot write {target}: {index} would be left stale; remove it, or save elsewhere"
-        )
-    try:
-        old = read_header(target)
-    except BlockforgeError:
-        return
-    if VERSION_KEY not in old.metadata and len(old.entries) > count:
-        raise BlockforgeError(
-            f"cannot write {target}: it holds {len(old.entries)} tensors, more than this block's, "
-            "and they would be lost; remove it, or save elsewhere"
-        )

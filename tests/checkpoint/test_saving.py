@@ -127,8 +127,8 @@ def test_the_ffn_of_a_saved_residual_block(path):
 
 def test_a_square_weight_is_not_transposed_twice(path):
     spec = {"type": "plain", "activation": "identity", "dim": 2, "inner_dim": 2, "bias": False}
-    write(path, {"c_fc.weight": [[1.0, 3.0], [2.0, 4.0]], "c_proj.weight": mx.eye(2)})
-    block = bf.load_weights(bf.build(spec), path, layout="gpt2")
+    stored = {"c_fc.weight": [[1.0, 3.0], [2.0, 4.0]], "c_proj.weight": mx.eye(2)}
+    block = bf.load_weights(bf.build(spec), write(path.with_name("gpt2"), stored), layout="gpt2")
     for layout in (None, "gpt2", "gpt-bigcode", "gpt2"):
         bf.save(block, path, layout=layout)
         block = bf.load_weights(bf.build(spec), path)
@@ -143,12 +143,59 @@ def test_saving_over_a_lazily_loaded_file(path):
     assert assert_round_trip(block, path).proj_in.weight.flatten().tolist() == [1, 2, 3, 4]
 
 
+def assert_is_not_replaced(target, cause, spec=GATED, **options):
+    before = {file: file.read_bytes() for file in target.parent.iterdir()}
+    with pytest.raises(bf.BlockforgeError, match=cause):
+        bf.save(bf.build(spec), target, **options)
+    assert {file: file.read_bytes() for file in target.parent.iterdir()} == before
+
+
 def test_a_model_is_not_replaced_by_a_block(tmp_path):
     write_llama(tmp_path)
-    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
-    with pytest.raises(bf.BlockforgeError, match="5 tensors, more than this block's"):
-        bf.save(bf.build(GATED), tmp_path / "model-0.safetensors", layout="llama", prefix=PREFIX)
-    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+    shard = tmp_path / "model-0.safetensors"
+    assert_is_not_replaced(shard, "would be lost .*q_proj", layout="llama", prefix=PREFIX)
+
+
+@pytest.mark.parametrize("spec", [GATED, MOE | {"num_experts": 128}])
+def test_a_file_with_few_tensors_is_not_replaced(path, spec):
+    names = ["lm_head.weight", "model.norm.weight", f"{PREFIX}.down_proj.weight"]
+    write(path, dict.fromkeys(names, mx.ones(2)))
+    layout = "llama" if spec is GATED else "qwen-moe"
+    assert_is_not_replaced(path, "lm_head.weight", spec, layout=layout, prefix=PREFIX)
+
+
+@pytest.mark.parametrize("content", [b"PK\x03\x04 a pickle", b'{"model_type": "llama"}', b"x"])
+def test_a_file_of_another_kind_is_not_replaced(path, content):
+    path.write_bytes(content)
+    assert_is_not_replaced(path, "not a safetensors file")
+
+
+def test_a_saved_file_that_someone_has_added_to_is_not_replaced(path):
+    bf.save(bf.build(GATED), path)
+    tensors, metadata = mx.load(str(path), return_metadata=True)
+    mx.eval(tensors)
+    write(path, tensors | {"lm_head.weight": mx.ones(2)}, metadata)
+    assert_is_not_replaced(path, "tensors that would be lost .lm_head.weight")
+    write(path, tensors, metadata | {"licence": "MIT"})
+    assert_is_not_replaced(path, "metadata that would be lost .licence")
+
+
+@pytest.mark.parametrize("exists", [True, False])
+def test_a_shard_is_not_replaced_even_if_it_holds_the_block_alone(tmp_path, path, exists):
+    tensors = tensors_for(GATED)
+    homes = dict.fromkeys(tensors, path.name)
+    write_json(tmp_path / "model.safetensors.index.json", {"weight_map": homes})
+    if exists:
+        write(path, tensors)
+    assert_is_not_replaced(path, "lists it as a shard")
+
+
+def test_what_may_be_replaced(path):
+    path.touch()
+    assert_round_trip(bf.build(MOE), path, layout="qwen-moe", prefix=PREFIX)
+    assert_round_trip(bf.build(PLAIN), path)
+    write(path, tensors_for(GATED), {"format": "pt"})
+    assert_round_trip(bf.build(GATED), path)
 
 
 def test_no_index_is_left_stale(tmp_path):
