@@ -44,7 +44,7 @@ def from_pretrained(
     dtype = parse_spec(imported.spec, dtype=dtype).dtype  # checked before any shard is fetched
     names = checkpoint.names
     with naming(checkpoint.label):
-        spec, site = imported.locate(names)
+        spec, site = imported.locate(names, lambda name: checkpoint.entry(name).shape)
     plan = checked_plan(spec, site, checkpoint)
     block = build(spec, dtype=dtype)
     if not shard or mx.distributed.init().size() == 1:

@@ -43,7 +43,7 @@ def plan_for(
         elif saved:
             site = _site_in_saved(spec, names, prefix, layout, saved)
         else:
-            site = locate(spec, names, prefix, layout, config)
+            site = locate(spec, names, prefix, layout, config, lambda n: checkpoint.entry(n).shape)
     stored = _as_stored(spec, site, checkpoint, saved)
     plan = checked_plan(stored, site, checkpoint, names)
     was_wide = saved and overflows_float16(saved.spec) and bare(spec).type != "moe"

@@ -4,7 +4,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from blockforge.checkpoint.plan import naming
-from blockforge.cli.terminal import emit
+from blockforge.cli.terminal import emit, note
 from blockforge.config.writing import spec_to_yaml
 from blockforge.families.importing import Imported, import_block
 from blockforge.sources.checkpoint import Checkpoint
@@ -41,16 +41,25 @@ def run(args: Namespace) -> int:
     if (config.data.get("dtype") or config.data.get("torch_dtype")) == "float16":
         spec = spec.replace(dtype="float16").replace(dtype=None)  # T5 gains its `out_dtype`
     layers = f"all {imported.layers} layers" if args.layer is None else f"layer {args.layer}"
-    origin = [config.label, imported.family, args.stack, layers]
+    stack = args.stack or next(iter(imported.stacks), None)
+    origin = [config.label, imported.family, stack, layers]
     emit(spec_to_yaml(spec, comment=", ".join(filter(None, origin))).rstrip("\n"))
+    if stack and not args.stack:
+        note(f"this is the {stack} stack; for another, use --stack {imported.stacks[1]}")
+    if not imported.layer.values.states(imported.layer.entry["dim"]):
+        note(f"the config does not give the model's width, so {spec.dim} is the family's default")
     return 0
 
 
 def _as_stored(imported: Imported, model: str) -> Spec:
-    """With mlx-lm's quantization, where the weights are at hand to say which layers have it."""
-    if "quantization" not in imported.config or not any(Path(model).glob("*.safetensors")):
+    """With the quantization and the norm offset of the weights, where they are in the folder."""
+    entry = imported.layer.entry
+    may_store_offset = "offset_stored_with" in entry or "offset_stored_with_conv" in entry
+    has_offset = may_store_offset and imported.spec.type == "residual"
+    depends_on_weights = has_offset or "quantization" in imported.config
+    if not depends_on_weights or not any(Path(model).glob("*.safetensors")):
         return imported.spec
     checkpoint = Checkpoint(model)
     names = checkpoint.names
     with naming(checkpoint.label):
-        return imported.locate(names)[0]
+        return imported.locate(names, lambda name: checkpoint.entry(name).shape)[0]

@@ -11,6 +11,10 @@ from blockforge.errors import BlockforgeError, closest, shown
 
 Family = Mapping[str, Any]
 
+# The key under which `find_family` keeps a multimodal model's outer config in its `text_config`.
+# It is not a string, so no config has it.
+WRAPPER: Any = object()
+
 
 @cache
 def all_families() -> dict[str, Family]:
@@ -24,7 +28,7 @@ def all_families() -> dict[str, Family]:
     def complete(name: str) -> Family:
         entry = entries[name]
         parent = complete(entry["like"]) if "like" in entry else {}
-        own = {"name": name, "recognise": entry.get("recognise", [])}
+        own = {"name": name, **{key: entry.get(key, []) for key in ("recognise", "classes")}}
         return merged(parent, entry) | own
 
     return {name: complete(name) for name in entries}
@@ -44,7 +48,7 @@ def find_family(config: Mapping[str, Any]) -> tuple[Family, Mapping[str, Any]]:
         raise BlockforgeError(f"a model's config is a mapping, not {shown(config)}")
     if isinstance(config.get("transformer"), Mapping) and "model_type" not in config:
         config = config["transformer"]  # as Lightricks nests it, beside the VAE's
-    family = _named(_name_in(config))
+    family = _by_class(_named(_name_in(config)), config)
     if "wraps" not in family:
         return family, config
     inner = config.get("text_config") or (config if family.get("may_be_flat") else None)
@@ -55,6 +59,7 @@ def find_family(config: Mapping[str, Any]) -> tuple[Family, Mapping[str, Any]]:
     if "wraps" in text:
         raise BlockforgeError(f"the `text_config` names no text model, but {shown(name)}")
     from_outer = {key: config[key] for key in ["transformers_version"] if key in config}
+    from_outer[WRAPPER] = {**config, "model_type": family["name"]}
     return merged(text, family.get("changes", {})), {**inner, **from_outer}
 
 
@@ -68,6 +73,14 @@ def _name_in(config: Mapping[str, Any]) -> object:
         "the config has no `model_type` or `_class_name`, and is not Meta's params.json; "
         "write the spec by hand, and use load_weights"
     )
+
+
+def _by_class(family: Family, config: Mapping[str, Any]) -> Family:
+    """The family itself, or another that was released under its `model_type`."""
+    for class_name, other in (family.get("family_by_class") or {}).items():
+        if config.get("architectures") == [class_name]:
+            return _named(other)
+    return family
 
 
 def _named(name: object) -> Family:

@@ -56,10 +56,18 @@ class ConfigValues:
         if name == "layer":
             return self._layer
         default = self._defaults[name]
-        for key in (*as_list(self._aliases.get(name, [])), name):
+        for key in self._names_of(name):
             if key in self._config:
                 return self._config[key]
         return self.resolve(default)
+
+    def states(self, formula: Any) -> bool:
+        """Whether the config gives any of the fields that a formula reads."""
+        return any(
+            key in self._config or self.states(self._defaults.get(name))
+            for name in fields_in(formula)
+            for key in self._names_of(name)
+        )
 
     def resolve(self, value: Any, convert: Callable[[Any], Any] = lambda result: result) -> Any:
         """A value of the table: itself, or the result of its formula."""
@@ -90,6 +98,9 @@ class ConfigValues:
         read = [f"{name}: {shown(self[name])}" for name in names if name in self._defaults]
         return f" (the config has {', '.join(read)})" if read else ""
 
+    def _names_of(self, field: str) -> list[str]:
+        return [*as_list(self._aliases.get(field, [])), field]
+
     def _evaluate(self, node: ast.expr) -> Any:
         value = self._evaluate
         match node:
@@ -118,6 +129,22 @@ class ConfigValues:
             case ast.Compare(left, [op], [right]):
                 return _OPERATORS[type(op)](value(left), value(right))
         raise NotImplementedError(ast.unparse(node))
+
+
+def fields_in(value: Any) -> set[str]:
+    """The fields that the formulas in a value of the table read. A nested one is `field.key`."""
+    if isinstance(value, Mapping):  # a null removes its key, which may be a condition
+        value = [pair for pair in value.items() if pair[1] is not None]
+    if isinstance(value, list | tuple):
+        return {name for item in value for name in fields_in(item)}
+    found = set()
+    for node in ast.walk(_parsed(value)) if _is_formula(value) else ():
+        match node:
+            case ast.Name(name) if name not in _FUNCTIONS and name != "layer":
+                found.add(name)
+            case ast.Call(ast.Name("get"), [ast.Name(name), ast.Constant(str(key)), _]):
+                found.add(f"{name}.{key}")
+    return found
 
 
 def _is_formula(value: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from blockforge.errors import BlockforgeError, shown
 from blockforge.families.catalog import find_family
-from blockforge.families.layers import ModelLayer, layers_of
+from blockforge.families.layers import ModelLayer, ShapeOf, layers_of
 from blockforge.families.quantization import stored_packings
 from blockforge.families.sites import Site, best_sites, nothing_at
 from blockforge.spec import ResidualSpec, Spec
@@ -24,7 +24,12 @@ class Imported(NamedTuple):
     def family(self) -> str:
         return str(self.layer.entry["name"])
 
-    def locate(self, names: Collection[str]) -> tuple[Spec, Site]:
+    @property
+    def stacks(self) -> list[str]:
+        """The model's stacks of layers, the default first. Empty where it has only one."""
+        return list(self.layer.entry.get("stacks", ()))
+
+    def locate(self, names: Collection[str], shape_of: ShapeOf) -> tuple[Spec, Site]:
         """Where the block lies among a checkpoint's names, and its spec as it is stored there."""
         spec, candidates = self.spec, list(self.layer.sites())
         found = best_sites(spec, candidates, names)
@@ -37,7 +42,14 @@ class Imported(NamedTuple):
             )
         is_residual = isinstance(spec, ResidualSpec)
         site = found[0].with_norms(found[0].norms if is_residual else (), names)
-        if is_residual and self.layer.has_offset_stored(names):
+        is_offset_stored = is_residual and self.layer.has_offset_stored(names, shape_of)
+        if is_offset_stored is None:
+            raise BlockforgeError(
+                "cannot tell whether mlx-lm has added 1 to the norm's weight, because no "
+                f"{self.layer.entry['offset_stored_with_conv']} shows it; give the whole "
+                "checkpoint, or write the spec with the right `norm.offset` and use load_weights"
+            )
+        if is_offset_stored:
             spec = spec.replace(norm={"offset": 0})
         return spec.with_packings(stored_packings(spec, site, names, self.config)), site
 
@@ -68,7 +80,8 @@ def _require_alike(layers: list[ModelLayer], residual: bool) -> None:
             kinds.setdefault(layer.spec(residual), []).append(layer.number)
         except BlockforgeError as error:
             kinds.setdefault(str(error), []).append(layer.number)
-    if len(kinds) > 1:
+    # Where every layer is refused, the first one's reason says more than a list of layers.
+    if len(kinds) > 1 and not all(isinstance(kind, str) for kind in kinds):
         parts = [f"{_numbers(numbers)}: {_summary(kind)}" for kind, numbers in kinds.items()]
         raise BlockforgeError(
             f"the layers differ ({'; '.join(parts[:4])}); choose one with --layer or layer="

@@ -1,6 +1,9 @@
 """A family's entry as it applies to one layer of one config: its spec, and where it may lie."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -9,10 +12,10 @@ from blockforge.errors import BlockforgeError, KeyPath, SpecError, dotted, shown
 from blockforge.families.catalog import Family, merged
 from blockforge.families.expressions import ConfigValues, as_list
 from blockforge.families.layouts import Layout, forms_of, joined
+from blockforge.families.model_classes import ForeignClass, foreign_classes
 from blockforge.families.sites import Site
+from blockforge.families.unread_fields import MAX_LAYERS, UnreadField, contradicting, unread_fields
 from blockforge.spec import Spec
-
-MAX_LAYERS = 1000
 
 # What a head, a multimodal wrapper or a single-file export puts before a base model's names.
 _ROOTS = (
@@ -26,6 +29,30 @@ _ROOTS = (
 )
 # transformers' own spellings, which mean something else or nothing in other libraries.
 _ACTIVATIONS = {"gelu_fast": "gelu_tanh", "gelu_accurate": "gelu_tanh"}
+_MLX_LM_ROOT = "language_model.model."  # transformers uses it too, inside LLaVA
+_WAY_ON = (
+    "If that has no effect on the block, remove it from the config; otherwise write the spec by "
+    "hand, load it with load_weights, and check it with verify"
+)
+
+ShapeOf = Callable[[str], tuple[int, ...]]
+
+
+@dataclass
+class _Model:
+    """What the layers of one stack share. The config is searched once, when a spec is asked for."""
+
+    family: Family
+    config: Mapping[str, Any]
+    stack: str | None
+
+    @cached_property
+    def unread_fields(self) -> list[UnreadField]:
+        return unread_fields(self.family, self.config)
+
+    @cached_property
+    def foreign_classes(self) -> list[ForeignClass]:
+        return foreign_classes(self.family, self.config)
 
 
 class ModelLayer(NamedTuple):
@@ -35,6 +62,7 @@ class ModelLayer(NamedTuple):
     values: ConfigValues
     number: int
     is_moe: bool
+    model: _Model
 
     def sites(self) -> Iterator[Site]:
         """Every place where a checkpoint of this family may keep the block."""
@@ -49,12 +77,53 @@ class ModelLayer(NamedTuple):
             for block, module, layout, names in product(blocks, modules, layouts, norms):
                 yield Site(joined(block, module), layout, tuple(joined(block, n) for n in names))
 
-    def has_offset_stored(self, names: Collection[str]) -> bool:
-        """Whether mlx-lm wrote this checkpoint, and added the norm's offset to its weight."""
+    def has_offset_stored(self, names: Collection[str], shape_of: ShapeOf) -> bool | None:
+        """Whether mlx-lm has added the norm's offset to its weight. None if nothing shows it."""
         mark = self.entry.get("offset_stored_with")
-        return mark is not None and any(mark in name for name in names)
+        if mark and any(mark in name for name in names):
+            return True
+        if not (ending := self.entry.get("offset_stored_with_conv")):
+            return False
+        # mlx-lm adds the offset as it turns these from (channels, 1, size) to (channels, size, 1).
+        # Prefer this layer's or the one before, which are likely to be in the same shard.
+        near = tuple(f".{number}.{ending}" for number in (self.number, self.number - 1))
+        kernels = [name for name in names if name.endswith(ending)]
+        if kernel := min(kernels, key=lambda name: not name.endswith(near), default=None):
+            shape = shape_of(kernel)
+            if len(shape) == 3 and shape[1] != shape[2]:
+                return shape[2] == 1
+        return None if any(name.startswith(_MLX_LM_ROOT) for name in names) else False
 
     def spec(self, residual: bool) -> Spec:
+        """The layer's block, unless something in the config says that it may be another."""
+        spec, name = self._entry_spec(residual), self.entry["name"]
+        has_mixtures = "sparse" in self.entry
+        if fields := contradicting(self.model.unread_fields, spec, self.number, has_mixtures):
+            is_around = all(field.bears_on == "residual" for field in fields)
+            part = "the norm or the skip connection" if is_around else "the FFN"
+            raise BlockforgeError(
+                f"{name}: the config has {', '.join(map(str, fields[:5]))}, which may change "
+                f"{part} but which this family does not read. {_WAY_ON}"
+                + "; or leave residual off to get the FFN alone"
+                * is_around
+            )
+        for foreign in self.model.foreign_classes:
+            if self._spec_as(foreign.family, residual) != spec:
+                raise BlockforgeError(
+                    f"{name}: the config's {foreign}, which is another model, and its block may "
+                    f"differ. {_WAY_ON}"
+                )
+        return spec
+
+    def _spec_as(self, family: Family | None, residual: bool) -> Spec | None:
+        """What another family makes of the same config, if it can read it."""
+        if family is not None:
+            with suppress(BlockforgeError):
+                other = _Model(_in_stack(family, self.model.stack), self.model.config, None)
+                return _layer(other, self.number)._entry_spec(residual)
+        return None
+
+    def _entry_spec(self, residual: bool) -> Spec:
         name = self.entry["name"]
         if reason := self.entry.get("refuse"):
             raise BlockforgeError(f"{name}: this FFN cannot be imported: {reason}")
@@ -92,17 +161,12 @@ class ModelLayer(NamedTuple):
 def layers_of(family: Family, config: Mapping[str, Any], stack: str | None) -> list[ModelLayer]:
     family = _in_stack(family, stack)
     values = ConfigValues(config, family)
-    if changed := _set_per_layer(config) & set(family["defaults"]):
-        raise BlockforgeError(
-            f"`per_layer_config` is not supported for {', '.join(sorted(changed))}"
-        )
     count = values.required(family["layers"])
     if isinstance(count, bool) or count not in range(1, MAX_LAYERS + 1):
         read = values.inputs(family["layers"])
         raise BlockforgeError(f"the layer count must be a number from 1 to {MAX_LAYERS}{read}")
-    return [
-        _layer(family, ConfigValues(config, family, number), number) for number in range(int(count))
-    ]
+    model = _Model(family, config, stack)
+    return [_layer(model, number) for number in range(int(count))]
 
 
 def layouts_in(entry: Family) -> list[Layout]:
@@ -116,13 +180,6 @@ def variants_of(family: Family) -> Iterator[Family]:
         yield from (merged(merged(family, stack), one) for one in changes if one is not None)
 
 
-def _set_per_layer(config: Mapping[str, Any]) -> set[str]:
-    """The fields that the config overrides for single layers."""
-    by_layer = config.get("per_layer_config")
-    changes = by_layer.values() if isinstance(by_layer, Mapping) else ()
-    return {field for change in changes if isinstance(change, Mapping) for field in change}
-
-
 def _in_stack(family: Family, stack: str | None) -> Family:
     stacks = family.get("stacks", {})
     if stack is None:
@@ -134,7 +191,8 @@ def _in_stack(family: Family, stack: str | None) -> Family:
     return merged(family, stacks[stack])
 
 
-def _layer(entry: Family, values: ConfigValues, number: int) -> ModelLayer:
+def _layer(model: _Model, number: int) -> ModelLayer:
+    entry, values = model.family, ConfigValues(model.config, model.family, number)
     is_moe = "sparse" in entry and values.holds(entry["sparse"]["if"])
     if is_moe:
         entry = merged(entry, entry["sparse"])
@@ -143,7 +201,7 @@ def _layer(entry: Family, values: ConfigValues, number: int) -> ModelLayer:
             cause = values.inputs(condition)
             reasons = {k: changes[k] + cause for k in ("refuse", "no_residual") if k in changes}
             entry = merged(entry, changes | reasons)
-    return ModelLayer(entry, values, number, is_moe)
+    return ModelLayer(entry, values, number, is_moe, model)
 
 
 def _respelt(data: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from blockforge.errors import BlockforgeError, shown
 from blockforge.families.catalog import all_families, find_family
 from blockforge.families.expressions import as_list
-from blockforge.families.layers import ModelLayer, layers_of, layouts_in, variants_of
+from blockforge.families.layers import ModelLayer, ShapeOf, layers_of, layouts_in, variants_of
 from blockforge.families.layouts import OWN_LAYOUT, Layout, all_layouts, bare, find_layout, joined
 from blockforge.families.sites import Site, best_sites, has_norms, is_complete, nothing_at, own_site
 from blockforge.spec import BlockSpec, ResidualSpec
@@ -23,6 +23,7 @@ def locate(
     prefix: str = "",
     layout: str | None = None,
     config: Mapping[str, Any] | None = None,
+    shape_of: ShapeOf = lambda name: (),
 ) -> Site:
     """The site of a block among a checkpoint's names.
 
@@ -35,7 +36,7 @@ def locate(
             return own_site(spec, prefix)
     layers = _layers_in(json.dumps(config or {}))
     if isinstance(spec, ResidualSpec) and spec.norm.offset:
-        _require_offset_apart(layers, names)
+        _require_offset_apart(layers, names, shape_of)
     numbered = [layer for layer in layers if str(layer.number) in prefix.split(".")]
     known = [site for layer in numbered for site in layer.sites() if _is_at(spec, site, prefix)]
     if chosen:
@@ -89,8 +90,10 @@ def _layers_in(config: str) -> list[ModelLayer]:
     return layers
 
 
-def _require_offset_apart(layers: list[ModelLayer], names: Collection[str]) -> None:
-    if layers and layers[0].has_offset_stored(names):
+def _require_offset_apart(
+    layers: list[ModelLayer], names: Collection[str], shape_of: ShapeOf
+) -> None:
+    if layers and layers[0].has_offset_stored(names, shape_of):
         raise BlockforgeError(
             "mlx-lm has added the norm's offset to these weights; remove `offset` from the spec"
         )

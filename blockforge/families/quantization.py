@@ -18,6 +18,11 @@ def stored_packings(
     settings = config.get("quantization") or config.get("quantization_config") or {}
     if not isinstance(settings, Mapping):
         raise BlockforgeError(f"the config's quantization is not a mapping: {shown(settings)}")
+    if packed and config.get("quantize_activations"):
+        raise BlockforgeError(
+            "the config has `quantize_activations`, with which mlx-lm also rounds the inputs of "
+            "each quantized layer, and no block does; remove it to quantize the weights alone"
+        )
     method = settings.get("quant_method")
     if method == "mxfp4":
         return dict.fromkeys(packed, _MXFP4)

@@ -239,4 +239,4 @@ def test_quantization_that_would_be_misread_is_refused(settings, cause):
         for t in ("weight", "scales")
     }
     with pytest.raises(bf.BlockforgeError, match=cause):
-        import_block({"model_type": "llama"} | settings).locate(names)
+        import_block({"model_type": "llama"} | settings).locate(names, None)

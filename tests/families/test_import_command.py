@@ -71,3 +71,17 @@ def test_needs_no_mlx(tmp_path):
     script = "import sys; sys.modules['mlx'] = None; from blockforge.cli import main; exit(main())"
     done = subprocess.run([sys.executable, "-c", script, "import", config], capture_output=True)
     assert b"inner_dim: 11008" in done.stdout
+
+
+def test_says_which_stack_it_printed(tmp_path):
+    config = write_config(tmp_path / "config.json", model_type="t5", d_model=64)
+    _, out, err = cli("import", config)
+    assert "t5, encoder, all 6 layers" in out and "--stack decoder" in err
+    _, out, err = cli("import", config, "--stack", "decoder")
+    assert "t5, decoder, all 6 layers" in out and err == ""
+
+
+def test_says_when_the_width_is_only_a_default(tmp_path):
+    config = write_config(tmp_path / "config.json", model_type="llama")
+    assert "4096 is the family's default" in cli("import", config).err
+    assert cli("import", write_config(config, model_type="llama", hidden_size=4096)).err == ""

@@ -155,4 +155,4 @@ def test_a_layout_without_a_place_says_for_what():
 def test_a_layer_that_is_stored_twice_is_refused():
     names = weights("layers.0.mlp", LLAMA) | weights("model.layers.0.mlp", LLAMA)
     with pytest.raises(bf.BlockforgeError, match="more than once"):
-        import_block({"model_type": "llama"}).locate(names)
+        import_block({"model_type": "llama"}).locate(names, None)

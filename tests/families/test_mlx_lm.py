@@ -8,8 +8,9 @@ import mlx.core as mx
 import numpy as np
 import pytest
 import torch
+from cli.support import cli
 from families.cases import DBRX, MINIMAX_M3, STEP, assert_matches, config_for
-from families.upstream import assert_computes, layers_in, observe_ffn, tiny_config, tiny_model
+from families.upstream import Seen, assert_computes, layers_in, observe_ffn, tiny_config, tiny_model
 from mlx.utils import tree_flatten
 from mlx_lm import models
 from mlx_lm.models import gpt_oss, llama4
@@ -51,10 +52,10 @@ CONVERTED = {
 }
 
 
-def converted(model, folder, **quantization):
+def converted(model, folder, relabelled=None, **quantization):
     # The released GPT-2 has no head, and mlx-lm reads no other.
     (model.base_model if model.config.model_type == "gpt2" else model).save_pretrained(folder)
-    stated = json.loads((folder / "config.json").read_text())
+    stated = json.loads((folder / "config.json").read_text()) | (relabelled or {})
     fields = OLD_FIELDS | stated | {"model_type": stated["model_type"].removesuffix("_text")}
     theirs, config = load_model(folder, model_config=fields)
     if quantization:
@@ -181,3 +182,65 @@ def test_split_experts_under_mlx_lms_own_names(model_type, tmp_path):
     layout = "gpt-oss-mlx" if is_oss else "llama4-mlx"
     bf.save(bf.from_pretrained(tmp_path, 1), tmp_path / "block.safetensors", layout=layout)
     assert set(mx.load(tmp_path / "block.safetensors")) == expected
+
+
+KIMI_ATTENTION = {"kda_layers": [1], "full_attn_layers": [2], "num_heads": 2, "head_dim": 8}
+KIMI = {"linear_attn_config": KIMI_ATTENTION, "n_group": 1, "first_k_dense_replace": 0}
+KIMI |= {"topk_group": 1, "moe_router_activation_func": "softmax", "q_lora_rank": None}
+ERNIE = {"moe_gate_act": "sigmoid", "moe_use_aux_free": False, "use_bias": False}
+MINIMAX = {"model_type": "minimax", "architectures": ["MiniMaxM2ForCausalLM"]}
+MINIMAX |= {"scoring_func": "sigmoid", "use_routing_bias": True}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "changes", "relabelled"),
+    [("kimi_linear", KIMI, {}), ("ernie4_5_moe", ERNIE, {}), ("minimax_m2", {}, MINIMAX)],
+)
+def test_routing_that_only_mlx_lm_reads(model_type, changes, relabelled, tmp_path):
+    model = tiny_model(tiny_config(model_type, hidden_act="silu", **changes))
+    theirs = converted(model, tmp_path, relabelled).layers[1]
+    ffn = theirs.mlp if "mlp" in theirs else theirs.block_sparse_moe
+    x = mx.random.normal((1, 12, 32), key=mx.random.key(0))
+    expected = x + ffn(theirs.post_attention_layernorm(x))
+    block = bf.from_pretrained(tmp_path, 1, residual=True)
+    assert_computes(block, Seen(np.array(x), np.array(expected)))
+
+
+def test_qwen3_5s_norm_offset_goes_by_the_convolution_and_not_by_the_names(tmp_path):
+    model = tiny_model(config_for("llava", {"text_config": ("qwen3_5_text", MIXED)}))
+    model.save_pretrained(tmp_path)
+    weights = mx.load(tmp_path / "model.safetensors")
+    assert "language_model.model.layers.1.mlp.up_proj.weight" in weights  # as mlx-lm names it
+    assert_matches(model, tmp_path)
+    block = bf.from_pretrained(tmp_path, 1, residual=True)
+    bf.load_weights(block, tmp_path, prefix="language_model.model.layers.1.mlp")
+
+    mx.eval(weights)
+    part = {name: weight for name, weight in weights.items() if "conv1d" not in name}
+    mx.save_safetensors(tmp_path / "model.safetensors", part)
+    with pytest.raises(bf.BlockforgeError, match=r"cannot tell whether.*norm\.offset"):
+        bf.from_pretrained(tmp_path, 1, residual=True)
+
+
+def test_import_and_load_weights_see_the_offset_that_mlx_lm_stored(tmp_path):
+    model = tiny_model(tiny_config("qwen3_5_text", **CONVERTED["qwen3_5_text"]))
+    model.save_pretrained(tmp_path)
+    assert "offset: 1" in cli("import", tmp_path, "--residual").out
+    block = bf.from_pretrained(tmp_path, 1, residual=True)
+    converted(model, tmp_path)
+    status, out, _ = cli("import", tmp_path, "--residual")
+    assert status == 0 and "offset: 1" not in out
+    with pytest.raises(bf.BlockforgeError, match="remove `offset`"):
+        bf.load_weights(block, tmp_path, prefix="language_model.model.layers.1.mlp")
+
+
+def test_quantized_activations_are_refused(tmp_path):
+    model = tiny_model(tiny_config("llama", intermediate_size=64, mlp_bias=False))
+    converted(model, tmp_path, group_size=32, bits=8, mode="mxfp8")
+    block = bf.from_pretrained(tmp_path, 1)
+    config = json.loads((tmp_path / "config.json").read_text()) | {"quantize_activations": True}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(bf.BlockforgeError, match="quantize_activations"):
+        bf.from_pretrained(tmp_path, 1)
+    with pytest.raises(bf.BlockforgeError, match="quantize_activations"):
+        bf.load_weights(block, tmp_path, prefix="model.layers.1.mlp")

@@ -8,6 +8,8 @@ import torch
 from families.cases import CASES, WRAPPED_CASES, assert_matches, config_for
 from families.upstream import Seen, assert_computes, randomized, tiny_config, tiny_model
 from safetensors.torch import save_file
+from transformers.activations import ACT2FN
+from transformers.models.llama.modeling_llama import LlamaMLP
 
 import blockforge as bf
 from blockforge.families.catalog import all_families
@@ -160,3 +162,27 @@ def _save_renamed(model, renames, path):
             name = name.replace(old, new)
         tensors[name] = tensor.contiguous().clone()
     save_file(tensors, path)
+
+
+@pytest.mark.parametrize(
+    ("ffn_config", "activation"),
+    [
+        ({"ffn_act_fn": {"name": "relu"}}, "relu"),
+        ({"ffn_act_fn": {"name": "gelu", "approximate": "tanh"}}, "gelu_pytorch_tanh"),
+        ({"ffn_type": "mptglu", "ffn_hidden_size": 48}, "gelu"),
+    ],
+)
+def test_mpts_ffn_config(ffn_config, activation, tmp_path):
+    # transformers' MPT has no `ffn_config`, so its modules are arranged as MPT's own code has them.
+    model = tiny_model(tiny_config("mpt", ffn_config=ffn_config))
+    layer, x = model.transformer.blocks[1], torch.linspace(-2, 2, 5 * 32).reshape(5, 32)
+    if "ffn_type" in ffn_config:
+        layer.ffn = randomized(
+            LlamaMLP(tiny_config("llama", hidden_act=activation, mlp_bias=False))
+        )
+        expected = layer.ffn(x)
+    else:
+        layer.ffn.act = ACT2FN[activation]
+        expected = layer.ffn(x, torch.zeros_like(x))
+    model.save_pretrained(tmp_path)
+    assert_computes(bf.from_pretrained(tmp_path, 1), Seen(x.numpy(), expected.detach().numpy()))

@@ -10,11 +10,13 @@ bert:
   norms: [output.LayerNorm]
   layout: bert
   roots: {bert: {}}
+  classes: [ColBERT, HF_ColBERT, Contriever]
   defaults: {num_hidden_layers: 12, hidden_size: 768, intermediate_size: 3072, hidden_act: gelu,
     layer_norm_eps: 1.0e-12}
 big_bird:
   like: bert
   defaults: {hidden_act: gelu_new}
+  ignores: {use_bias: it is attention's}
 roberta:
   like: bert
   roots: {roberta: {}}

@@ -66,7 +66,14 @@ falcon:
 mpt:
   layers: =n_layers
   dim: =d_model
-  ffn: {type: plain, inner_dim: =4 * d_model, activation: gelu, bias: false}
+  # MPT's own code obeys `ffn_config`, which transformers does not have.
+  ffn:
+    type: ='gated' if ffn_type == 'mptglu' else 'plain'
+    inner_dim: =get(ffn_config, 'ffn_hidden_size', None) or 4 * d_model
+    activation: >-
+      ='gelu_tanh' if get(ffn_act_fn, 'approximate', None) == 'tanh'
+      else get(ffn_act_fn, 'name', 'gelu')
+    bias: false
   residual: {norm: {type: layer, eps: =layer_norm_epsilon, bias: false}}
   block: blocks.{layer}
   module: ffn
@@ -74,8 +81,16 @@ mpt:
   layout: llama
   when:
     =expansion_ratio != 4 or not no_bias: {refuse: transformers ignores these fields}
-  defaults: {n_layers: 24, d_model: 2048, layer_norm_epsilon: 1.0e-5, expansion_ratio: 4,
-    no_bias: true}
+    =ffn_type not in ['mptmlp', 'mptglu']: {refuse: this kind of FFN is unknown}
+  defaults:
+    n_layers: 24
+    d_model: 2048
+    layer_norm_epsilon: 1.0e-5
+    expansion_ratio: 4
+    no_bias: true
+    ffn_config: null
+    ffn_type: =get(ffn_config, 'ffn_type', 'mptmlp')
+    ffn_act_fn: =get(ffn_config, 'ffn_act_fn', None)
   aliases: {n_layers: num_hidden_layers, d_model: hidden_size}
 opt:
   layers: =num_hidden_layers
@@ -107,4 +122,5 @@ biogpt:
   dim: =hidden_size
   ffn: {inner_dim: =intermediate_size, activation: =hidden_act}
   roots: {biogpt: {}}
+  ignores: {layer_norm_eps: no norm reads it}
   defaults: {num_hidden_layers: 24, hidden_size: 1024, intermediate_size: 4096, hidden_act: gelu}

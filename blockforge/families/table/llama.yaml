@@ -78,6 +78,8 @@ falcon_h1:
   when:
     =mlp_multipliers not in [None, [1, 1]]: {refuse: it scales the gate and the output}
   defaults: {mlp_multipliers: null}
+  ignores: {mlp_expansion_factor: intermediate_size gives the width,
+    mamba_use_mlp: every layer has an FFN}
 granite:
   like: llama
   residual: {scale: =residual_multiplier}
@@ -110,6 +112,7 @@ diffllama:
     rms_norm_eps: 1.0e-5}
 hunyuan_v1_dense:
   like: mistral
+  classes: [HunYuanDenseV1]
   defaults: {intermediate_size: 11008, rms_norm_eps: 1.0e-5}
 ministral: {like: mistral}
 ministral3:
@@ -138,7 +141,7 @@ youtu:
 qwen3_5_text:
   like: mistral
   residual: {norm: {offset: 1}}
-  offset_stored_with: language_model.model.layers.
+  offset_stored_with_conv: linear_attn.conv1d.weight
   defaults: {intermediate_size: 12288}
 cohere:
   like: mistral
@@ -246,6 +249,8 @@ gemma4_text:
     =enable_moe_block: {refuse: its experts have norms of their own}
   defaults: {num_hidden_layers: 30, use_double_wide_mlp: false, num_kv_shared_layers: 0,
     enable_moe_block: false}
+  ignores: {num_experts: &unused only enable_moe_block gives it an effect, top_k_experts: *unused,
+    moe_intermediate_size: *unused, expert_intermediate_size: *unused}
 gemma4_unified_text: {like: gemma4_text}
 muse_glimmer_text:
   like: gemma2
@@ -287,6 +292,7 @@ starcoder2:
   layout: gpt-bigcode
   defaults: {num_hidden_layers: 30, hidden_size: 3072, intermediate_size: 12288,
     hidden_act: gelu_pytorch_tanh, use_bias: true, norm_epsilon: 1.0e-5}
+  ignores: {activation_function: "the released configs keep it from StarCoder, beside hidden_act"}
 persimmon:
   like: jais2
   ffn: {bias: true}

@@ -14,14 +14,16 @@ mixtral:
 minimax:
   like: mixtral
   no_residual: the skip starts after the norm
+  family_by_class: {MiniMaxM2ForCausalLM: minimax_m2}
+  ignores: {mlp_alpha_factor: &skip it scales the skip connection or the branch,
+    mlp_beta_factor: *skip, layernorm_mlp_alpha: *skip, layernorm_mlp_beta: *skip,
+    shared_moe_mode: &no_shared there is no shared expert}
 minimax_m2:
   like: mixtral
   moe: {score: sigmoid, selection_bias: true}
-  when:
-    =scoring_func != 'sigmoid' or not use_routing_bias: {refuse: transformers ignores these fields}
-  defaults: {scoring_func: sigmoid, use_routing_bias: true, num_hidden_layers: 62,
-    hidden_size: 3072, intermediate_size: 1536, rms_norm_eps: 1.0e-6, num_local_experts: 256,
-    num_experts_per_tok: 8}
+  ignores: {mlp_intermediate_size: no layer is dense, shared_moe_mode: *no_shared}
+  defaults: {num_hidden_layers: 62, hidden_size: 3072, intermediate_size: 1536,
+    rms_norm_eps: 1.0e-6, num_local_experts: 256, num_experts_per_tok: 8}
 granitemoe:
   like: mixtral
   sparse: {module: block_sparse_moe, layout: granite-moe}
@@ -45,6 +47,7 @@ granitemoehybrid:
   defaults: {shared_intermediate_size: 1024}
 hunyuan_v1_moe:
   like: mixtral
+  classes: [HunYuanMoEV1, HunYuan]
   sparse: {module: mlp, layout: hunyuan}
   moe:
     num_experts: =at_layer(num_experts, layer)
@@ -69,6 +72,7 @@ gpt_oss:
   ffn: {activation: quick_gelu, bias: true, clamp: =swiglu_limit, up_offset: 1}
   sparse: {module: mlp, layout: gpt-oss}
   moe: {router_bias: true}
+  ignores: {hidden_act: the activation is fixed}
   when:
     =swiglu_alpha != 1.702: {refuse: "its activation is sigmoid(alpha * x) * x, with another alpha"}
   defaults: {num_hidden_layers: 36, hidden_size: 2880, intermediate_size: 2880, swiglu_limit: 7.0,
@@ -147,7 +151,8 @@ qwen3_5_moe_text:
   ffn: {inner_dim: =moe_intermediate_size}
   sparse: {if: true}
   moe: {renormalize: true}
-  offset_stored_with: language_model.model.layers.
+  offset_stored_with_conv: linear_attn.conv1d.weight
+  ignores: {intermediate_size: no layer is dense}
   defaults: {num_hidden_layers: 40, num_experts: 256, num_experts_per_tok: 8}
 
 ernie4_5_moe:
@@ -162,14 +167,16 @@ ernie4_5_moe:
     top_k: =moe_k
     expert: {inner_dim: =moe_intermediate_size, bias: false}
     shared: {inner_dim: =moe_intermediate_size * moe_num_shared_experts}
-    score: softmax
+    score: =moe_gate_act
     renormalize: true
-    selection_bias: true
+    selection_bias: =moe_use_aux_free
   when:
     =moe_norm_min > 1e-9: {refuse: it puts a floor under the sum of the chosen scores}
   defaults: {num_hidden_layers: 28, hidden_size: 2560, intermediate_size: 12288,
     moe_layer_start_index: 1, moe_layer_interval: 1, moe_layer_end_index: -1, moe_num_experts: 64,
-    moe_k: 6, moe_intermediate_size: 1536, moe_num_shared_experts: 2, moe_norm_min: 1.0e-12}
+    moe_k: 6, moe_intermediate_size: 1536, moe_num_shared_experts: 2, moe_norm_min: 1.0e-12,
+    moe_gate_act: softmax, moe_use_aux_free: true}
+  ignores: {moe_capacity: it limits the experts in training, moe_gate: it names a kernel}
   aliases: {moe_num_experts: num_experts, moe_k: num_experts_per_tok}
 
 deepseek_v2:
@@ -187,9 +194,8 @@ deepseek_v2:
     =topk_method == 'group_limited_greedy':
       moe: {groups: {count: =n_group, top_k: =topk_group, by: max}}
     =topk_method not in ['greedy', 'group_limited_greedy']: {refuse: this routing is unknown}
-    ? =norm_topk_prob or scoring_func != 'softmax' or moe_layer_freq != 1
-    : {refuse: "DeepSeek's code obeys these fields, and transformers ignores them"}
-  defaults: {scoring_func: softmax, moe_layer_freq: 1, first_k_dense_replace: 0,
+    =norm_topk_prob: {refuse: "DeepSeek's code obeys this field, and transformers ignores it"}
+  defaults: {first_k_dense_replace: 0,
     n_routed_experts: 64, num_experts_per_tok: null, moe_intermediate_size: 1407,
     n_shared_experts: 2, routed_scaling_factor: 1.0, topk_method: greedy, n_group: null,
     topk_group: null, norm_topk_prob: false}
@@ -207,11 +213,7 @@ deepseek_v3:
     scale: =routed_scaling_factor
     selection_bias: true
     groups: {count: =n_group, top_k: =topk_group, by: top2}
-  when:
-    ? =scoring_func not in ['sigmoid', 'noaux_tc'] or topk_method != 'noaux_tc'
-      or at_layer(moe_layer_freq, layer) > 1
-    : {refuse: "the model's own code obeys these fields, and transformers ignores them"}
-  defaults: {scoring_func: sigmoid, topk_method: noaux_tc, moe_layer_freq: 1, num_hidden_layers: 61,
+  defaults: {num_hidden_layers: 61,
     hidden_size: 7168, intermediate_size: 18432, first_k_dense_replace: 3, n_routed_experts: 256,
     num_experts_per_tok: 8, moe_intermediate_size: 2048, n_shared_experts: 1, norm_topk_prob: true,
     routed_scaling_factor: 2.5, n_group: 8, topk_group: 4}
@@ -244,6 +246,7 @@ deepseek_v32:
   sparse:
     if: "=mlp_layer_types[layer] == 'sparse' if mlp_layer_types else layer >= first_k_dense_replace"
   aliases: {n_routed_experts: [num_experts, num_local_experts]}
+  ignores: {mlp_bias: "the config class has it, but no library reads it"}
   defaults: {mlp_layer_types: null}
 glm_moe_dsa:
   like: deepseek_v32
@@ -273,8 +276,10 @@ kimi_linear:
   # transformers renames the dense layers too when it saves, and mlx-lm moves the selection bias.
   module: [mlp, block_sparse_moe]
   sparse: {layout: [kimi-linear, exaone-moe]}
-  moe: {num_experts: =num_local_experts}
-  defaults: {first_k_dense_replace: 1, num_hidden_layers: 27, hidden_size: 2304,
+  moe: {num_experts: =num_local_experts, score: =moe_router_activation_func}
+  ignores: {use_grouped_topk: num_expert_group gives the groups}
+  defaults: {moe_router_activation_func: sigmoid,
+    first_k_dense_replace: 1, num_hidden_layers: 27, hidden_size: 2304,
     intermediate_size: 9216, rms_norm_eps: 1.0e-5, num_local_experts: 256,
     moe_intermediate_size: 1024, routed_scaling_factor: 2.446, n_group: 1, topk_group: 1}
   aliases: {num_local_experts: num_experts, num_experts_per_tok: num_experts_per_token,
@@ -294,10 +299,7 @@ afmoe:
     renormalize: true
     scale: =route_scale
     selection_bias: true
-  when:
-    ? =score_func != 'sigmoid' or not route_norm or n_group > 1
-    : {refuse: "the model's own code obeys these fields, and transformers ignores them"}
-  defaults: {score_func: sigmoid, route_norm: true, n_group: 1, hidden_size: 2048,
+  defaults: {hidden_size: 2048,
     intermediate_size: 6144, rms_norm_eps: 1.0e-5, num_dense_layers: 1, num_experts: 64,
     num_experts_per_tok: 6, moe_intermediate_size: 1408, num_shared_experts: 2, route_scale: 1.0}
 laguna:
@@ -317,6 +319,7 @@ laguna:
   when:
     =moe_router_logit_softcapping > 0: {refuse: it caps the router's logits}
     =moe_apply_router_weight_on_input: {refuse: transformers does not implement this}
+  ignores: {gating: it is attention's}
   defaults: {num_hidden_layers: 40, hidden_size: 2048, intermediate_size: 8192,
     mlp_layer_types: null, num_experts: 256, num_experts_per_tok: 8, moe_intermediate_size: 512,
     shared_expert_intermediate_size: 512, moe_routed_scaling_factor: 1.0,
@@ -369,6 +372,9 @@ nemotron_h:
     : {refuse: this layer has no FFN}
     ? =layers_block_type[layer] in ['moe', 'E'] and moe_latent_size is not None
     : {refuse: its experts work in a narrower space}
+    ? =layers_block_type[layer] in ['moe', 'E'] and not n_shared_experts
+    : {refuse: "mlx-lm then leaves out the shared expert, and transformers keeps it"}
+  ignores: {use_bias: "it is the Mamba layers'"}
   defaults:
     layers_block_type: =hybrid_override_pattern
     hybrid_override_pattern: ME*-
@@ -385,17 +391,19 @@ nemotron_h:
     n_group: 1
     topk_group: 1
     moe_latent_size: null
+    n_shared_experts: 1
   aliases: {layers_block_type: layer_types, n_routed_experts: num_local_experts}
 bailing_hybrid:
   like: deepseek_v32
+  classes: [BailingMoeV2_5, BailingMoeV3]
   sparse: {layout: [bailing, deepseek]}
   moe: {num_experts: =num_local_experts}
   when:
     ? =at_layer(expert_swiglu_limit_list, layer)
       or at_layer(share_expert_swiglu_limit_list, layer)
     : {refuse: "this layer clamps the gate after the activation, not before"}
-    =score_function != 'sigmoid': {refuse: "mlx-lm obeys this field, and transformers ignores it"}
-  defaults: {score_function: sigmoid, num_hidden_layers: 42, hidden_size: 2560,
+  ignores: {group_norm_size: it is attention's}
+  defaults: {num_hidden_layers: 42, hidden_size: 2560,
     intermediate_size: 6144, first_k_dense_replace: 2, num_local_experts: 512,
     moe_intermediate_size: 768,
     expert_swiglu_limit_list: null, share_expert_swiglu_limit_list: null}
@@ -412,6 +420,8 @@ minimax_m3_vl_text:
     up_offset: 1
   residual: {norm: {offset: 1}}
   layout: [llama, phi3]
+  classes: [MiniMaxM3, MiniMaxM3Sparse]
+  ignores: {hidden_act: the activation is fixed}
   sparse:
     if: >-
       =mlp_layer_types[layer] == 'sparse' if mlp_layer_types
@@ -429,6 +439,7 @@ minimax_m3_vl_text:
     shared_intermediate_size: 3072, routed_scaling_factor: 2.0, swiglu_alpha: 1.702}
 step3p5:
   like: llama
+  classes: [Step3p7]
   ffn: {activation: silu}
   residual: {norm: {offset: 1}}
   offset_stored_with: .switch_mlp.
@@ -451,13 +462,10 @@ step3p5:
   when:
     =at_layer(swiglu_limits, layer) or at_layer(swiglu_limits_shared, layer):
       refuse: this layer clamps the gate after the activation, not before
-    ? =not norm_expert_weight or moe_router_activation != 'sigmoid'
-    : {refuse: "the model's own code obeys these fields, and transformers ignores them"}
   defaults: {num_hidden_layers: 45, intermediate_size: 11264, rms_norm_eps: 1.0e-5,
     mlp_layer_types: null, moe_layers_enum: null, moe_layer_freq: null, n_routed_experts: 288,
     num_experts_per_tok: 8, moe_intermediate_size: 1280, share_expert_dim: 1280,
-    moe_router_scaling_factor: 1.0, swiglu_limits: null, swiglu_limits_shared: null,
-    norm_expert_weight: true, moe_router_activation: sigmoid}
+    moe_router_scaling_factor: 1.0, swiglu_limits: null, swiglu_limits_shared: null}
   aliases: {n_routed_experts: [moe_num_experts, num_local_experts], num_experts_per_tok: moe_top_k,
     share_expert_dim: share_expert_dims}
 dbrx:

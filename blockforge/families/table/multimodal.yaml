@@ -11,7 +11,7 @@ kimi_k25:
   changes: {block: ["layers.{layer}", "blocks.{layer}"]}
 llama4: {wraps: llama4_text}
 llava: {wraps: llama}
-minimax_m3_vl: {wraps: minimax_m3_vl_text}
+minimax_m3_vl: {wraps: minimax_m3_vl_text, classes: [MiniMaxM3Sparse]}
 mistral3: {wraps: mistral}
 muse_glimmer: {wraps: muse_glimmer_text}
 paligemma: {wraps: gemma}
@@ -22,4 +22,4 @@ qwen3_vl: {wraps: qwen3_vl_text}
 qwen3_vl_moe: {wraps: qwen3_vl_moe_text}
 qwen3_5: {wraps: qwen3_5_text}
 qwen3_5_moe: {wraps: qwen3_5_moe_text}
-step3p7: {wraps: step3p5}
+step3p7: {wraps: step3p5, classes: [Step3p7Flash]}

@@ -56,9 +56,10 @@ bart:
   aliases: {d_model: hidden_size, encoder_layers: num_hidden_layers}
 blenderbot-small:
   like: bart
+  ignores: &parlai {layernorm_variant: the family fixes it, do_blenderbot_90_layernorm: likewise}
   defaults: {d_model: 512, encoder_layers: 8, encoder_ffn_dim: 2048, decoder_layers: 8,
     decoder_ffn_dim: 2048}
-marian: {like: bart}
+marian: {like: bart, classes: [MarianMT]}
 mvp: {like: bart}
 plbart:
   like: bart
@@ -69,6 +70,7 @@ mbart:
   residual: {placement: pre}
 blenderbot:
   like: mbart
+  ignores: *parlai
   defaults: {d_model: 2560, encoder_layers: 2, encoder_ffn_dim: 10240, decoder_layers: 24,
     decoder_ffn_dim: 10240}
 m2m_100:
@@ -77,5 +79,16 @@ m2m_100:
 pegasus: {like: mbart}
 whisper:
   like: mbart
-  defaults: {d_model: 384, encoder_layers: 4, encoder_ffn_dim: 1536, decoder_layers: 4,
-    decoder_ffn_dim: 1536}
+  # MLX's conversions have OpenAI's own fields, and an FFN four times as wide as the model.
+  recognise: [[n_audio_state, n_text_state]]
+  stacks: {decoder: {dim: =n_text_state or d_model}}
+  defaults:
+    d_model: =n_audio_state or 384
+    encoder_layers: =n_audio_layer or 4
+    encoder_ffn_dim: =4 * (n_audio_state or 384)
+    decoder_layers: =n_text_layer or 4
+    decoder_ffn_dim: =4 * (n_text_state or 384)
+    n_audio_state: null
+    n_audio_layer: null
+    n_text_state: null
+    n_text_layer: null
