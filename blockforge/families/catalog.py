@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from blockforge.errors import BlockforgeError, closest, shown
+from blockforge.families.entry_schema import FamilyEntry
 
 Family = Mapping[str, Any]
 
@@ -18,7 +19,7 @@ WRAPPER: Any = object()
 
 @cache
 def all_families() -> dict[str, Family]:
-    """Each entry of table/, laid over the one that it is `like`. table/README.md has the fields."""
+    """Each entry of table/, with what it inherits through `like`. table/README.md has the keys."""
     entries: dict[str, Family] = {}
     for file in sorted(Path(__file__).with_name("table").glob("*.yaml")):
         found = yaml.load(file.read_bytes(), yaml.CSafeLoader)
@@ -35,6 +36,7 @@ def all_families() -> dict[str, Family]:
 
 
 def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """`base` with `changes` applied. Nested mappings are merged key by key."""
     result = dict(base)
     for key, value in changes.items():
         both = isinstance(value, Mapping) and isinstance(base.get(key), Mapping)
@@ -43,11 +45,16 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
 
 
 def find_family(config: Mapping[str, Any]) -> tuple[Family, Mapping[str, Any]]:
-    """The family of a config, and the part of the config that describes its FFNs."""
+    """The family of a config, and the part of the config that describes its FFNs.
+
+    For a multimodal model these are the language model's family and the `text_config`.
+    """
     if not isinstance(config, Mapping):
         raise BlockforgeError(f"a model's config is a mapping, not {shown(config)}")
     if isinstance(config.get("transformer"), Mapping) and "model_type" not in config:
-        config = config["transformer"]  # as Lightricks nests it, beside the VAE's
+        config = config[
+            "transformer"
+        ]  # Lightricks keeps it under this key, beside the VAE's config
     family = _by_class(_named(_name_in(config)), config)
     if "wraps" not in family:
         return family, config
@@ -86,6 +93,7 @@ def _by_class(family: Family, config: Mapping[str, Any]) -> Family:
 def _named(name: object) -> Family:
     families = all_families()
     if isinstance(name, str) and name in families:
+        FamilyEntry.model_validate(families[name])  # only those in use, to keep start-up short
         return families[name]
     near = closest(name, families)
     raise BlockforgeError(

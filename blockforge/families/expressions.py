@@ -70,7 +70,7 @@ class ConfigValues:
         )
 
     def resolve(self, value: Any, convert: Callable[[Any], Any] = lambda result: result) -> Any:
-        """A value of the table: itself, or the result of its formula."""
+        """The result of a formula. Any other value is returned as it is."""
         if not _is_formula(value):
             return value
         try:
@@ -84,7 +84,7 @@ class ConfigValues:
         return bool(self.resolve(condition, _truth))
 
     def required(self, value: Any) -> Any:
-        """`resolve` at any depth. A null result is refused: a spec would read it as its default."""
+        """Resolve every formula in a mapping. None is an error: a spec would use its default."""
         if isinstance(value, Mapping):
             return {key: self.required(item) for key, item in value.items() if item is not None}
         if (result := self.resolve(value)) is None:
@@ -92,7 +92,7 @@ class ConfigValues:
         return result
 
     def inputs(self, value: Any) -> str:
-        """The config's values that a formula reads, for a message."""
+        """The fields that a formula reads, with their values, as the end of an error message."""
         nodes = ast.walk(_parsed(value)) if _is_formula(value) else ()
         names = dict.fromkeys(node.id for node in nodes if isinstance(node, ast.Name))
         read = [f"{name}: {shown(self[name])}" for name in names if name in self._defaults]
@@ -125,7 +125,8 @@ class ConfigValues:
             case ast.UnaryOp(op, operand):
                 return _OPERATORS[type(op)](value(operand))
             case ast.BinOp(left, op, right):
-                return _OPERATORS[type(op)](value(left) + 0, value(right) + 0)  # numbers only
+                # Adding 0 raises for a string or a list, which `*` would otherwise repeat.
+                return _OPERATORS[type(op)](value(left) + 0, value(right) + 0)
             case ast.Compare(left, [op], [right]):
                 return _OPERATORS[type(op)](value(left), value(right))
         raise NotImplementedError(ast.unparse(node))
@@ -157,7 +158,7 @@ def _parsed(formula: str) -> ast.expr:
 
 
 def _truth(value: Any) -> bool:
-    if isinstance(value, str):  # "false" would count as true
+    if isinstance(value, str):  # Python would take the string "false" for true
         raise TypeError(value)
     return bool(value)
 

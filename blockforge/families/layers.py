@@ -17,7 +17,7 @@ from blockforge.families.sites import Site
 from blockforge.families.unread_fields import MAX_LAYERS, UnreadField, contradicting, unread_fields
 from blockforge.spec import Spec
 
-# What a head, a multimodal wrapper or a single-file export puts before a base model's names.
+# Prefixes that a head, a multimodal wrapper or a single-file export adds to a model's tensor names.
 _ROOTS = (
     "model",
     "",
@@ -27,9 +27,9 @@ _ROOTS = (
     "model.language_model",
     "model.diffusion_model",
 )
-# transformers' own spellings, which mean something else or nothing in other libraries.
+# transformers' names for the tanh GELU. Specs don't accept them: MLX's "fast" GELU is another one.
 _ACTIVATIONS = {"gelu_fast": "gelu_tanh", "gelu_accurate": "gelu_tanh"}
-_MLX_LM_ROOT = "language_model.model."  # transformers uses it too, inside LLaVA
+_MLX_LM_ROOT = "language_model.model."  # the prefix that mlx-lm writes; so does transformers' LLaVA
 _WAY_ON = (
     "If that has no effect on the block, remove it from the config; otherwise write the spec by "
     "hand, load it with load_weights, and check it with verify"
@@ -39,12 +39,12 @@ ShapeOf = Callable[[str], tuple[int, ...]]
 
 
 @dataclass
-class _Model:
+class _Stack:
     """What the layers of one stack share. The config is searched once, when a spec is asked for."""
 
     family: Family
     config: Mapping[str, Any]
-    stack: str | None
+    name: str | None
 
     @cached_property
     def unread_fields(self) -> list[UnreadField]:
@@ -62,7 +62,7 @@ class ModelLayer(NamedTuple):
     values: ConfigValues
     number: int
     is_moe: bool
-    model: _Model
+    stack: _Stack
 
     def sites(self) -> Iterator[Site]:
         """Every place where a checkpoint of this family may keep the block."""
@@ -84,8 +84,8 @@ class ModelLayer(NamedTuple):
             return True
         if not (ending := self.entry.get("offset_stored_with_conv")):
             return False
-        # mlx-lm adds the offset as it turns these from (channels, 1, size) to (channels, size, 1).
-        # Prefer this layer's or the one before, which are likely to be in the same shard.
+        # When mlx-lm adds the offset, it also transposes each convolution's weight from
+        # (channels, 1, size) to (channels, size, 1). A nearby layer's is likely in the same shard.
         near = tuple(f".{number}.{ending}" for number in (self.number, self.number - 1))
         kernels = [name for name in names if name.endswith(ending)]
         if kernel := min(kernels, key=lambda name: not name.endswith(near), default=None):
@@ -98,16 +98,15 @@ class ModelLayer(NamedTuple):
         """The layer's block, unless something in the config says that it may be another."""
         spec, name = self._entry_spec(residual), self.entry["name"]
         has_mixtures = "sparse" in self.entry
-        if fields := contradicting(self.model.unread_fields, spec, self.number, has_mixtures):
+        if fields := contradicting(self.stack.unread_fields, spec, self.number, has_mixtures):
             is_around = all(field.bears_on == "residual" for field in fields)
             part = "the norm or the skip connection" if is_around else "the FFN"
+            advice = "; or leave residual off to get the FFN alone" if is_around else ""
             raise BlockforgeError(
                 f"{name}: the config has {', '.join(map(str, fields[:5]))}, which may change "
-                f"{part} but which this family does not read. {_WAY_ON}"
-                + "; or leave residual off to get the FFN alone"
-                * is_around
+                f"{part} but which this family does not read. {_WAY_ON}{advice}"
             )
-        for foreign in self.model.foreign_classes:
+        for foreign in self.stack.foreign_classes:
             if self._spec_as(foreign.family, residual) != spec:
                 raise BlockforgeError(
                     f"{name}: the config's {foreign}, which is another model, and its block may "
@@ -116,14 +115,15 @@ class ModelLayer(NamedTuple):
         return spec
 
     def _spec_as(self, family: Family | None, residual: bool) -> Spec | None:
-        """What another family makes of the same config, if it can read it."""
+        """This layer's spec if the config is read as another family's; None if it can't be."""
         if family is not None:
             with suppress(BlockforgeError):
-                other = _Model(_in_stack(family, self.model.stack), self.model.config, None)
+                other = _Stack(_in_stack(family, self.stack.name), self.stack.config, None)
                 return _layer(other, self.number)._entry_spec(residual)
         return None
 
     def _entry_spec(self, residual: bool) -> Spec:
+        """The spec that the entry's formulas give, whatever else the config holds."""
         name = self.entry["name"]
         if reason := self.entry.get("refuse"):
             raise BlockforgeError(f"{name}: this FFN cannot be imported: {reason}")
@@ -137,11 +137,11 @@ class ModelLayer(NamedTuple):
             formulas = {"type": "residual", **self.entry["residual"], "ffn": formulas}
         formulas = {**formulas, "dim": self.entry["dim"]}
         try:
-            return parse_spec(_respelt(self.values.required(formulas)))
+            return parse_spec(_with_our_activations(self.values.required(formulas)))
         except SpecError as error:
             causes = [
                 f"{dotted(problem.path)}: {problem.message}"
-                + self.values.inputs(_at(formulas, problem.path))
+                + self.values.inputs(_formula_at(formulas, problem.path))
                 for problem in error.problems
             ]
             raise BlockforgeError(f"{name}: " + "; ".join(causes)) from None
@@ -154,19 +154,20 @@ class ModelLayer(NamedTuple):
             moe |= {"shared": None, "shared_gate": None}
         groups = moe.get("groups")
         if groups and self.values.resolve(groups["count"]) == self.values.resolve(groups["top_k"]):
-            moe["groups"] = None  # every group is open
+            moe["groups"] = None  # choosing all the groups is the same as having none
         return moe
 
 
 def layers_of(family: Family, config: Mapping[str, Any], stack: str | None) -> list[ModelLayer]:
+    """Each layer of a stack. The config's refusals come later, from `ModelLayer.spec`."""
     family = _in_stack(family, stack)
     values = ConfigValues(config, family)
     count = values.required(family["layers"])
     if isinstance(count, bool) or count not in range(1, MAX_LAYERS + 1):
         read = values.inputs(family["layers"])
         raise BlockforgeError(f"the layer count must be a number from 1 to {MAX_LAYERS}{read}")
-    model = _Model(family, config, stack)
-    return [_layer(model, number) for number in range(int(count))]
+    shared = _Stack(family, config, stack)
+    return [_layer(shared, number) for number in range(int(count))]
 
 
 def layouts_in(entry: Family) -> list[Layout]:
@@ -191,8 +192,8 @@ def _in_stack(family: Family, stack: str | None) -> Family:
     return merged(family, stacks[stack])
 
 
-def _layer(model: _Model, number: int) -> ModelLayer:
-    entry, values = model.family, ConfigValues(model.config, model.family, number)
+def _layer(stack: _Stack, number: int) -> ModelLayer:
+    entry, values = stack.family, ConfigValues(stack.config, stack.family, number)
     is_moe = "sparse" in entry and values.holds(entry["sparse"]["if"])
     if is_moe:
         entry = merged(entry, entry["sparse"])
@@ -201,17 +202,20 @@ def _layer(model: _Model, number: int) -> ModelLayer:
             cause = values.inputs(condition)
             reasons = {k: changes[k] + cause for k in ("refuse", "no_residual") if k in changes}
             entry = merged(entry, changes | reasons)
-    return ModelLayer(entry, values, number, is_moe, model)
+    return ModelLayer(entry, values, number, is_moe, stack)
 
 
-def _respelt(data: dict[str, Any]) -> dict[str, Any]:
-    data = {key: _respelt(item) if isinstance(item, dict) else item for key, item in data.items()}
+def _with_our_activations(data: dict[str, Any]) -> dict[str, Any]:
+    data = {
+        key: _with_our_activations(item) if isinstance(item, dict) else item
+        for key, item in data.items()
+    }
     if isinstance(name := data.get("activation"), str):
         data["activation"] = _ACTIVATIONS.get(name, name)
     return data
 
 
-def _at(formulas: Any, path: KeyPath) -> Any:
+def _formula_at(formulas: Any, path: KeyPath) -> Any:
     for key in path:
         if isinstance(formulas, Mapping):
             formulas = formulas.get(key, formulas)

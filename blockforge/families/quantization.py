@@ -13,7 +13,7 @@ _MXFP4 = Packing(32, 4, "mxfp4")
 def stored_packings(
     spec: BlockSpec, site: Site, names: Collection[str], config: Mapping[str, Any]
 ) -> dict[str, Packing]:
-    """How each projection is packed. One without scales is float, as mlx-lm leaves some."""
+    """How each quantized projection is packed. Those without scales are float, and left out."""
     packed = site.packed(spec, names)
     settings = config.get("quantization") or config.get("quantization_config") or {}
     if not isinstance(settings, Mapping):
@@ -40,7 +40,7 @@ def stored_packings(
 
 
 def _packing(settings: Mapping[str, Any], module: str) -> Packing:
-    # In mlx-lm an override replaces the settings: what it leaves out is MLX's default.
+    # In mlx-lm, a layer's own settings replace the model's. Any that they omit get MLX's default.
     own = settings.get(module)
     chosen = own if isinstance(own, Mapping) else settings
     stated = {field: chosen.get(field) for field in Packing._fields}

@@ -125,7 +125,9 @@ Allowed = dict[str, Container[Any]]
 
 def _agrees(field: UnreadField, allowed: Allowed | None, layer: int) -> bool:
     value, meaning = field.value, field.meaning
-    if allowed is None or (meaning and meaning not in allowed):  # the block has no such part
+    if allowed is None or (
+        meaning and meaning not in allowed
+    ):  # as with routing fields in a dense layer
         return True
     if meaning is None:
         return False
@@ -173,7 +175,7 @@ def _mixture_values(ffn: Spec, layer: int) -> Allowed:
         "top_k": [ffn.top_k],
         "expert_dim": [width],
         "shared_dim": [shared],
-        "shared_count": [shared / width, shared > 0],  # several, or one of its own width
+        "shared_count": [shared / width, shared > 0],  # nemotron_h counts a wide one as 1
         "has_shared": [shared > 0],
         # dots1 gives its way of choosing as its scoring function.
         "score": [ffn.score, *["noaux_tc"] * (ffn.score == "sigmoid")],
@@ -187,7 +189,7 @@ def _mixture_values(ffn: Spec, layer: int) -> Allowed:
 
 
 def _no_mixture_values() -> Allowed:
-    """A dense model's config may speak of no expert, or of one."""
+    """In a dense family, the fields of mixtures may be 0, 1, true or false, but no more."""
     return dict.fromkeys(_vocabulary()["mixture"], (0, 1)) | {"is_mixture": [False, "dense"]}
 
 

@@ -1,6 +1,5 @@
 """Reading configs: defaults and other names of fields, released sizes, and what is refused."""
 
-import ast
 import dataclasses
 import inspect
 
@@ -38,20 +37,6 @@ def test_defaults_and_aliases_are_the_config_classes(name):
             if field in read and other not in read:
                 aliases = family["aliases"][field]
                 assert other in ([aliases] if isinstance(aliases, str) else aliases)
-
-
-def test_every_field_that_a_formula_reads_has_a_default():
-    def fields_in(value):
-        if isinstance(value, dict):
-            for key, item in value.items():
-                yield from [] if item is None else [*fields_in(key), *fields_in(item)]
-        elif isinstance(value, str) and value.startswith("="):
-            nodes = list(ast.walk(ast.parse(value[1:])))
-            called = {node.func for node in nodes if isinstance(node, ast.Call)}
-            yield from (n.id for n in nodes if isinstance(n, ast.Name) and n not in called)
-
-    for name, family in all_families().items():
-        assert set(fields_in(family)) <= {"layer", *family.get("defaults", ())}, name
 
 
 def fields_read_by(name):

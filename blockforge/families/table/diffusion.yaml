@@ -20,7 +20,7 @@ LTXVideoTransformer3DModel:
   when:
     =activation_fn == 'gelu': {ffn: {activation: gelu}}
     =activation_fn == 'gelu-approximate': {ffn: {activation: gelu_tanh}}
-    =activation_fn == 'geglu-approximate': {ffn: {activation: quick_gelu}}  # not gated
+    =activation_fn == 'geglu-approximate': {ffn: {activation: quick_gelu}}  # plain, despite its name
     =activation_fn == 'linear-silu': {ffn: {activation: silu}}
     =activation_fn == 'geglu': {ffn: {type: gated, activation: gelu}}
     =activation_fn == 'swiglu': {ffn: {type: gated, activation: silu}}

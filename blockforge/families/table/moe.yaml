@@ -126,7 +126,7 @@ qwen3_vl_moe_text:
   like: qwen3_moe
   moe: {renormalize: true}
   when:
-    # transformers 4 stored the experts (in, out), under the names that later hold them (out, in).
+    # transformers 4 stored each expert as (in, out). Later versions store (out, in), same names.
     =starts_with(transformers_version, '4.'): {layout: [qwen-vl-moe, llama]}
   defaults: {transformers_version: '4.57', intermediate_size: 5632, num_experts: 60,
     num_experts_per_tok: 4, moe_intermediate_size: 1408}

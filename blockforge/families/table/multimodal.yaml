@@ -7,7 +7,7 @@ gemma4: {wraps: gemma4_text}
 gemma4_unified: {wraps: gemma4_unified_text}
 kimi_k25:
   wraps: deepseek_v3
-  # The released name, and the one that transformers saves.
+  # The released checkpoint says `layers`, and transformers saves `blocks`.
   changes: {block: ["layers.{layer}", "blocks.{layer}"]}
 llama4: {wraps: llama4_text}
 llava: {wraps: llama}
@@ -15,7 +15,7 @@ minimax_m3_vl: {wraps: minimax_m3_vl_text, classes: [MiniMaxM3Sparse]}
 mistral3: {wraps: mistral}
 muse_glimmer: {wraps: muse_glimmer_text}
 paligemma: {wraps: gemma}
-pixtral: {wraps: mistral}  # mlx-lm's; in transformers this names the vision tower
+pixtral: {wraps: mistral}  # as mlx-lm uses the name; in transformers it is the vision tower
 qwen2_vl: {wraps: qwen2_vl_text, may_be_flat: true}
 qwen2_5_vl: {wraps: qwen2_5_vl_text, may_be_flat: true}
 qwen3_vl: {wraps: qwen3_vl_text}
