@@ -12,7 +12,6 @@ from blockforge.nn.layers import ExpertLinear, Router, packed
 from blockforge.sources.checkpoint import Checkpoint
 from blockforge.sources.folders import ModelSource
 from blockforge.spec import Spec
-from blockforge.spec.ffn import with_ffn
 
 AnyBlock = TypeVar("AnyBlock", bound=Block)
 
@@ -86,7 +85,9 @@ def fitted_arrays(block: Block, plan: Plan) -> dict[str, mx.array]:
         dtypes = {key: _float_dtype(key, current, spec) for key in arrays}
     else:
         dtypes = {key: array.dtype for key, array in arrays.items()}
-    stored = with_ffn(plan.spec, overflows_float16=True) if plan.overflows_float16 else plan.spec
+    stored = (
+        plan.spec.replace_in_ffn(overflows_float16=True) if plan.overflows_float16 else plan.spec
+    )
     is_float16 = mx.float16 in dtypes.values()
     for key, tensor in (
         (stored.replace(dtype="float16") if is_float16 else stored).tensors().items()

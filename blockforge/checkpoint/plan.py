@@ -15,7 +15,6 @@ from blockforge.families.quantization import stored_packings
 from blockforge.families.sites import Site, own_site
 from blockforge.sources.checkpoint import Checkpoint
 from blockforge.spec import Packing, Spec
-from blockforge.spec.ffn import overflows_float16
 
 
 class Plan(NamedTuple):
@@ -46,7 +45,11 @@ def plan_for(
             site = locate(spec, names, prefix, layout, config, lambda n: checkpoint.entry(n).shape)
     stored = _as_stored(spec, site, checkpoint, saved)
     plan = checked_plan(stored, site, checkpoint, names)
-    was_wide = saved and overflows_float16(saved.spec) and bare(spec).type != "moe"
+    was_wide = (
+        saved
+        and saved.spec.replace(dtype="float16").has_float32_result
+        and bare(spec).type != "moe"
+    )
     return plan._replace(overflows_float16=True) if was_wide else plan
 
 

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import chain
 from math import prod
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, cast
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
@@ -13,6 +13,9 @@ from blockforge.spec.model import Model, stated
 from blockforge.spec.overrides import overridden
 from blockforge.spec.quantization import Packing, QuantizationSpec, names_part
 from blockforge.spec.scalars import DTYPE_BYTES, Dtype, Width
+
+if TYPE_CHECKING:
+    from blockforge.spec import GatedSpec, MoESpec, PlainSpec
 
 Shape = tuple[int, ...]
 OUTERMOST_FIELDS = ("dtype", "quantization")
@@ -83,6 +86,24 @@ class BlockSpec(Model):
     def formula(self) -> str:
         """What the block computes, for people."""
         raise NotImplementedError
+
+    @property
+    def ffn_spec(self) -> "PlainSpec | GatedSpec | MoESpec":
+        """The FFN inside a residual spec. Any other spec is its own."""
+        return cast("PlainSpec | GatedSpec | MoESpec", self)
+
+    def replace_in_ffn(self, **changes: Any) -> Self:
+        """`replace`, for the fields of `ffn_spec`."""
+        return self.replace(**changes)
+
+    @property
+    def norm_names(self) -> tuple[str, ...]:
+        return ()
+
+    @property
+    def has_float32_result(self) -> bool:
+        """Whether `out_dtype` keeps the FFN's last projection in float32."""
+        return any(projection.dtype for projection in self._projections().values())
 
     def require_dim(self) -> int:
         if self.dim is None:
@@ -188,15 +209,25 @@ class BlockSpec(Model):
     @model_validator(mode="after")
     def _resolve(self) -> Self:
         _raise_any(self._nesting_problems())
-        self._share_dim()
-        if self.dtype == "float16":
-            self._fit_float16()
-        _raise_any(chain(self._problems(), self._quantization_problems()))
-        return self
+        dim = self.dim or next((spec.dim for spec in self.inner_specs().values() if spec.dim), None)
+        resolved = self._resolved(dim, self.dtype == "float16")
+        _raise_any(resolved._inner_problems())
+        _raise_any(chain(resolved._problems(), resolved._quantization_problems()))
+        return resolved
+
+    def _resolved(self, dim: int | None, is_float16: bool) -> Self:
+        """A copy in which this spec and those inside it follow the outermost's width and dtype."""
+        inner = {name: spec._resolved(dim, is_float16) for name, spec in self.inner_specs().items()}
+        return self._with(dim=dim, **inner)
 
     def _problems(self) -> Iterator[Problem]:
         """A type's own rules, checked once `dim` is shared."""
         return iter(())
+
+    def _inner_problems(self) -> Iterator[Problem]:
+        for name, spec in self.inner_specs().items():
+            found = list(spec._inner_problems()) or spec._problems()
+            yield from (problem.under(name) for problem in found)
 
     def _nesting_problems(self) -> Iterator[Problem]:
         owner, dim = "the outer spec", self.dim
@@ -209,26 +240,6 @@ class BlockSpec(Model):
             elif inner.dim not in (None, dim):
                 message = f"is {inner.dim}, but {owner} has dim {dim}; they must be the same"
                 yield Problem((name, "dim"), "dim-mismatch", message)
-
-    def _share_dim(self) -> None:
-        inner = self.inner_specs()
-        dim = next((spec.dim for spec in (self, *inner.values()) if spec.dim), None)
-        self.__dict__["dim"] = dim  # the model is frozen to users, not to its own validator
-        if dim is not None:
-            self.model_fields_set.add("dim")  # a dump states it here alone
-        for name, spec in inner.items():
-            if spec.dim != dim:
-                resolved = spec.__copy__()
-                resolved.__dict__["dim"] = dim
-                resolved._share_dim()
-                _raise_any(problem.under(name) for problem in resolved._problems())
-                self.__dict__[name] = resolved
-
-    def _fit_float16(self) -> None:
-        """Widen the output of each FFN that is known to overflow."""
-        for name, spec in self.inner_specs().items():
-            self.__dict__[name] = fitted = spec.__copy__()
-            fitted._fit_float16()
 
     def _quantization_problems(self) -> Iterator[Problem]:
         if self.quantization is None:

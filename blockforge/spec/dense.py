@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from fractions import Fraction
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
@@ -62,10 +62,14 @@ class DenseSpec(BlockSpec):
             self.output_name: Projection(inner_dim, dim_out, self.bias, dtype=self.out_dtype)
         }
 
-    def _fit_float16(self) -> None:
-        if self.overflows_float16:
-            self.__dict__.update(out_dtype="float32", overflows_float16=False)
-            self.model_fields_set.add("out_dtype")
+    def _resolved(self, dim: int | None, is_float16: bool) -> Self:
+        # Fields with no effect get their defaults, so that equal blocks compare equal.
+        spec = self._with(dim=dim)
+        if self.stated_inner_dim is not None:
+            spec = spec._with(mult=DEFAULT_MULT, multiple_of=1)
+        if self.out_dtype or (is_float16 and self.overflows_float16):
+            spec = spec._with(out_dtype="float32", overflows_float16=False)
+        return spec
 
     def _restated(self, data: dict[str, Any]) -> dict[str, Any]:
         if self.stated_inner_dim is not None:
@@ -74,12 +78,7 @@ class DenseSpec(BlockSpec):
         return data | {"bias": self.bias}
 
     def _problems(self) -> Iterator[Problem]:
-        if self.out_dtype:
-            self.__dict__["overflows_float16"] = False
-        if self.stated_inner_dim is not None:
-            # They have no effect now, and must not make equal blocks compare unequal.
-            self.__dict__.update(mult=DEFAULT_MULT, multiple_of=1)
-        elif self.inner_dim is not None and not 1 <= self.inner_dim <= MAX_WIDTH:
+        if self.inner_dim is not None and not 1 <= self.inner_dim <= MAX_WIDTH:
             mult = self.mult if isinstance(self.mult, Fraction) else f"{self.mult:g}"
             yield Problem(
                 ("mult",),

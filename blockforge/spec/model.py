@@ -39,6 +39,11 @@ class Model(BaseModel):
         fields = cls.model_fields.items()
         return {field.alias or name: field.is_required() for name, field in fields}
 
+    def _with(self, **fields: Any) -> Self:
+        """A copy with these fields, not validated again: how a validator returns its result."""
+        changes = {name: value for name, value in fields.items() if getattr(self, name) != value}
+        return BaseModel.model_copy(self, update=changes) if changes else self
+
     @classmethod
     def checked(cls, data: Any) -> Self:
         """The model for this data, or a SpecError."""

@@ -105,8 +105,7 @@ class QuantizationSpec(QuantizationSettings):
             and QuantizationSettings.model_construct(**settings.packing(base)._asdict())
             for name, settings in self.overrides.items()
         }
-        self.__dict__.update(base._asdict(), overrides=overrides)
-        return self
+        return self._with(**base._asdict(), overrides=overrides)
 
     def __hash__(self) -> int:
         return hash((self.packing(), frozenset(self.overrides.items())))

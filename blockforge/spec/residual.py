@@ -44,9 +44,8 @@ class NormSpec(Model):
         for field in ("bias", "offset"):
             if getattr(self, field) and not self.affine:
                 raise invalid("no-effect", "needs a weight, which `affine: false` removes", field)
-        if self.stated_bias == self._usual_bias:
-            self.__dict__["stated_bias"] = None  # so that equal norms compare equal
-        return self
+        # Equal norms must compare equal, however they were written.
+        return self._with(stated_bias=None) if self.stated_bias == self._usual_bias else self
 
     @model_serializer(mode="wrap")
     def _dump(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -72,6 +71,13 @@ class ResidualSpec(BlockSpec):
     @property
     def dim_out(self) -> int | None:
         return self.dim
+
+    @property
+    def ffn_spec(self) -> PlainSpec | GatedSpec | MoESpec:
+        return self.ffn
+
+    def replace_in_ffn(self, **changes: Any) -> Self:
+        return self.replace(ffn=changes)
 
     @property
     def norm_names(self) -> tuple[str, ...]:

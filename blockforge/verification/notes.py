@@ -58,7 +58,7 @@ def on_failure(
         and np.ptp(capture.x, 0).any()
     ):
         yield "every token is off by the same vector: the last bias is missing or differs"
-    elif isinstance(Variant(spec).ffn, MoESpec) and fit.wrong_tokens < tokens:
+    elif isinstance(spec.ffn_spec, MoESpec) and fit.wrong_tokens < tokens:
         yield (
             f"{tokens - fit.wrong_tokens} of {tokens} tokens match, so the others probably go to "
             "other experts upstream: check selection_bias, its values, and groups"

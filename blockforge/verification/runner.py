@@ -50,7 +50,7 @@ class VariantRunner:
 
     def is_tied(self, variant: Variant, precision: Precision, x: Floats) -> Flags:
         """Which tokens could go to other experts if their logits were rounded another way."""
-        if not isinstance(moe := variant.ffn, MoESpec):
+        if not isinstance(moe := variant.spec.ffn_spec, MoESpec):
             return np.zeros(len(x), bool)
         block, inputs = self._assemble(variant), mx.array(x)
         if isinstance(variant.spec, ResidualSpec):

@@ -141,9 +141,9 @@ class Search:
         is_residual = isinstance(variant.spec, ResidualSpec)
         if isinstance(variant.spec, ResidualSpec):
             yield from self._solved(variant.restated, "scale", variant.spec.scale)
-        if isinstance(variant.ffn, MoESpec):
+        if isinstance(variant.spec.ffn_spec, MoESpec):
             name = "ffn.scale" if is_residual else "scale"
-            yield from self._solved(variant.with_ffn, name, variant.ffn.scale)
+            yield from self._solved(variant.with_ffn, name, variant.spec.ffn_spec.scale)
 
     def _solved(self, restated: Restate, name: str, start: float) -> Iterator[Variant]:
         def at(scale: float) -> list[Variant]:

@@ -1,6 +1,7 @@
 """The blocks that are one slip away from a given one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple, Self
 
 from blockforge.errors import SpecError
@@ -49,20 +50,18 @@ class Variant(NamedTuple):
 
     def restated(self, text: str, **fields: Any) -> Iterator[Self]:
         """With these fields laid over the spec, if that gives another valid spec."""
+        return self._with_spec(text, partial(self.spec.replace, **fields))
+
+    def with_ffn(self, text: str, **fields: Any) -> Iterator[Self]:
+        return self._with_spec(text, partial(self.spec.replace_in_ffn, **fields))
+
+    def _with_spec(self, text: str, make: Callable[[], Spec]) -> Iterator[Self]:
         try:
-            spec = self.spec.replace(**fields)
+            spec = make()
         except SpecError:
             return
         if spec != self.spec:
             yield self.changed(text, spec=spec)
-
-    def with_ffn(self, text: str, **fields: Any) -> Iterator[Self]:
-        is_inside = isinstance(self.spec, ResidualSpec)
-        return self.restated(text, **({"ffn": fields} if is_inside else fields))
-
-    @property
-    def ffn(self) -> Spec:
-        return self.spec.ffn if isinstance(self.spec, ResidualSpec) else self.spec
 
 
 def dense_parts(spec: Spec, path: str = "") -> dict[str, DenseSpec]:
@@ -79,8 +78,8 @@ def neighbours(variant: Variant) -> Iterator[Variant]:
     yield from _formulas(variant)
     yield from _orders(variant)
     yield from _projections(variant)
-    if isinstance(variant.ffn, MoESpec):
-        yield from _routing(variant, variant.ffn)
+    if isinstance(variant.spec.ffn_spec, MoESpec):
+        yield from _routing(variant, variant.spec.ffn_spec)
     if isinstance(variant.spec, ResidualSpec):
         yield from _norms(variant, variant.spec)
     if variant.spec.dim == variant.spec.dim_out and not (variant.skip or variant.ffn_alone):
@@ -88,7 +87,7 @@ def neighbours(variant: Variant) -> Iterator[Variant]:
 
 
 def _formulas(variant: Variant) -> Iterator[Variant]:
-    ffn = variant.ffn
+    ffn = variant.spec.ffn_spec
     changes: dict[str, dict[str, object]] = {
         f"activation: {name}": {"activation": name} for name in ACTIVATIONS
     }

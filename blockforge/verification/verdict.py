@@ -13,7 +13,6 @@ from blockforge.nn.block import Block
 from blockforge.nn.copies import with_parameters
 from blockforge.nn.finite import is_finite
 from blockforge.spec import ResidualSpec
-from blockforge.spec.ffn import out_dtype_of
 from blockforge.verification import notes
 from blockforge.verification.capture import PRECISIONS, Capture, Floats, Precision, as_rows
 from blockforge.verification.report import Match, Report
@@ -74,7 +73,7 @@ def _in_likeliest_precision(block: Block, capture: Capture) -> Report:
 
 def _narrow_inside(block: Block) -> Precision | None:
     """The precision of a block that has 16-bit weights but a float32 output."""
-    if not out_dtype_of(block.weights_spec):
+    if not block.weights_spec.has_float32_result:
         return None
     dtypes = {dtype_name(array.dtype) for array in parameters_of(block).values()}
     return next((one for one in PRECISIONS[:-1] if one.name in dtypes), None)
@@ -171,6 +170,6 @@ def _overflows_float16(block: Block, capture: Capture) -> bool:
     if all(array.dtype != mx.float16 for array in parameters_of(block).values()):
         return False
     x = mx.array(capture.x).astype(mx.float16)
-    if out_dtype_of(block.weights_spec) and not mx.isfinite(x).all():
+    if block.weights_spec.has_float32_result and not mx.isfinite(x).all():
         return False  # it comes from the layer before, whose result is float32 as well
     return not mx.isfinite(block(x)).all()
