@@ -24,9 +24,10 @@ def from_rank_zero(tensor: mx.array, group: Group) -> mx.array:
     mx.eval(tensor, bits)
     if not dissenters(_checksum(bits), group):
         return tensor
-    # MLX has no broadcast. A sum of integers with zeros is one, and exact.
-    mine = bits if group.rank() == 0 else mx.zeros_like(bits)
-    received = mx.distributed.all_sum(mine, group=group).view(tensor.dtype)
+    # MLX has no broadcast. A sum of bytes with zeros is one, and exact. NCCL has no uint16.
+    data = bits.flatten().view(mx.uint8)
+    mine = data if group.rank() == 0 else mx.zeros_like(data)
+    received = mx.distributed.all_sum(mine, group=group).view(tensor.dtype).reshape(tensor.shape)
     mx.eval(received)
     return received
 
