@@ -7,6 +7,7 @@ worker offers its core to others while it watches for the next job, and soon sle
 import ctypes
 import os
 import struct
+import sys
 import threading
 from collections.abc import Sequence
 from functools import cache
@@ -96,7 +97,9 @@ def _take_part(board: int, program: int, jobs: int, buffers: int) -> None:
 
 @cache
 def thread_count() -> int:
-    cores = len(os.sched_getaffinity(0))
+    cores = 1
+    if sys.platform == "linux":  # the kernels load nowhere else, but mypy can't know that
+        cores = len(os.sched_getaffinity(0))
     asked = os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()
     return min(cores, int(asked) or cores) if asked.isdecimal() else cores
 
