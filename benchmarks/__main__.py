@@ -11,6 +11,7 @@ SECTIONS = {
         dense.forward,
         dense.pytorch,
         dense.gradients,
+        dense.frozen_gradients,
         models.experts,
         models.generation,
         dense.memory,

@@ -20,6 +20,7 @@ class Case(NamedTuple):
     tokens: int
     dim: int | None = None  # shrinks the preset
     compiled: bool = False
+    frozen: bool = False  # so that the only gradient is the input's
 
     @property
     def spec(self):
@@ -28,9 +29,8 @@ class Case(NamedTuple):
 
     def __str__(self):
         dim = f" at dim {self.dim}" if self.dim else ""
-        return (
-            f"{self.preset}{dim}, {self.dtype}, {self.tokens} tokens{self.compiled * ', compiled'}"
-        )
+        notes = self.compiled * ", compiled" + self.frozen * ", frozen"
+        return f"{self.preset}{dim}, {self.dtype}, {self.tokens} tokens{notes}"
 
 
 def random_values(shape, seed, bound=1.0):
@@ -49,7 +49,7 @@ def mlx_dtype(name):
 
 
 @lru_cache(1)
-def _mlx_block(library, spec, dtype):
+def _mlx_block(library, spec, dtype, frozen):
     import mlx.core as mx
     import mlx.nn as nn
 
@@ -73,6 +73,8 @@ def _mlx_block(library, spec, dtype):
     block.load_weights([(key, mx.array(w, mlx_dtype(dtype))) for key, w in _weights(spec)])
     if dtype == "4-bit":
         nn.quantize(block)
+    if frozen:
+        block.freeze()
     mx.eval(block.state)
     return block
 
@@ -81,7 +83,7 @@ def _mlx_call(library, case, gradients):
     import mlx.core as mx
     import mlx.nn as nn
 
-    block = _mlx_block(library, case.spec, case.dtype)
+    block = _mlx_block(library, case.spec, case.dtype, case.frozen)
     x = mx.array(random_values((case.tokens, case.spec.dim), 99), mlx_dtype(case.dtype))
 
     def loss(inputs):

@@ -70,6 +70,16 @@ def gradients(most_products):
     yield Row(what, "mlx-arsenal", "10x", spread(ratios), min(ratios) >= 10)
 
 
+def frozen_gradients(most_products):
+    """What a block costs below a LoRA layer: the gradient of its input alone."""
+    for dtype, weights in {"float32": "frozen", "4-bit": "4-bit"}.items():
+        cases = [c._replace(frozen=True) for c in _cases([dtype], [128, 512], 0.7 * most_products)]
+        times = [_compare(["mlx-arsenal"], contenders.gradient_seconds, case) for case in cases]
+        ratios = [seconds["mlx-arsenal"] / seconds["blockforge"] for seconds in times]
+        what = f"the input's gradient, {weights} weights, {len(ratios)} cases"
+        yield Row(what, "mlx-arsenal", "10x", spread(ratios), min(ratios) >= 10)
+
+
 def tiny(_most_products):
     shrunk = [Case(p, "float32", n, dim) for p in PRESETS[::3] for dim in (16, 64) for n in (1, 8)]
     in_compile = [*shrunk, Case("flan-t5-small", "float32", 4)]
