@@ -18,6 +18,11 @@ settings.load_profile("seeded")
 
 @pytest.fixture(params=["kernels", "mlx"])
 def both_ways(request, monkeypatch):
-    """Run a test on the CPU kernels, however small its block, and again with them turned off."""
-    monkeypatch.setattr("blockforge.nn.accelerated.FEWEST_PRODUCTS", 1)
-    monkeypatch.setenv("BLOCKFORGE_KERNELS", "1" if request.param == "kernels" else "0")
+    """Run a test with the CPU kernels off, and with every call that they can take on them."""
+    if request.param == "kernels":
+        from cpu.watch import watched_kernels  # most tests need no MLX
+
+        yield from watched_kernels(monkeypatch)
+    else:
+        monkeypatch.setenv("BLOCKFORGE_KERNELS", "0")
+        yield

@@ -12,6 +12,7 @@ from mlx.utils import tree_flatten
 from blockforge.backend import mx, nn
 from blockforge.integrations.host_layers import HostLayer
 from blockforge.nn.copies import with_parameters
+from blockforge.nn.random_state import current_key, draws_replace_the_key, rewind_to
 
 # The values for the input (None) or for a layer's output (its name), in a given shape.
 Values = Callable[[str | None, tuple[int, ...]], mx.array]
@@ -76,17 +77,17 @@ def run_trial(
 
 
 def _call(twin: nn.Module, *arguments: mx.array) -> mx.array:
-    random_state: Any = mx.random.state
-    before, key = _state(twin), random_state[0]
+    if not draws_replace_the_key():
+        raise Differs("with this release of MLX, we can't tell whether it draws random numbers")
+    before, key = _state(twin), current_key()
     try:
         result = twin(*arguments)
     except Exception as error:  # the host's code, which may raise anything
         problem = f"{type(error).__name__}: {error}".splitlines()[0]
         raise Differs(f"it needs more than its layers' results ({problem})") from None
     finally:
-        if draws := random_state[0] is not key:
-            high, low = key.tolist()
-            mx.random.seed(high << 32 | low)  # a key is its seed's two halves
+        draws = current_key() is not key
+        rewind_to(key)
     after = _state(twin)
     if draws:
         raise Differs("it draws random numbers, as dropout does")

@@ -95,6 +95,9 @@ class Program:
         self._apply(forward_kernel(function, len(arrays)), *arrays, arrays[0])
         return arrays[0]
 
+    def to_float32(self, x: Tokens) -> Tokens:
+        return x  # tokens always are
+
     def _allocate(self, rows: int, width: int, lanes: int) -> Tokens:
         tokens = Tokens(_WORKSPACE + self._used, rows, width, lanes)
         self._used += 4 * -(-tokens.size // WIDTH) * WIDTH

@@ -1,5 +1,6 @@
-"""When a call goes to the CPU kernels, and how it stays a differentiable MLX function."""
+"""Whether a call can run on the CPU kernels, and how it stays a differentiable MLX function."""
 
+import copy
 import os
 import sys
 import warnings
@@ -7,37 +8,48 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
+from threading import current_thread, main_thread
 from typing import Any
 
 from blockforge.backend import mx, nn
 from blockforge.nn.copies import with_parameters
-from blockforge.nn.layers import ExpertLinear, Router
-from blockforge.nn.substitution import substitute, vjp_of
-from blockforge.nn.tracing import have_values, in_transform
+from blockforge.nn.mlx_primitives import run_formula
+from blockforge.nn.substitution import with_plain_derivatives
+from blockforge.nn.tracing import (
+    evaluate_keeping_graph,
+    evaluation_keeps_graphs,
+    in_shapeless_trace,
+    in_transform,
+)
 
 # Exact types, known to compute `x @ weight.T + bias`. A subclass may compute anything.
-KERNEL_LAYERS = frozenset({nn.Linear, nn.QuantizedLinear, ExpertLinear, Router})
+KERNEL_LAYERS: set[type] = {nn.Linear, nn.QuantizedLinear}
 # Below about this many multiply-adds, MLX is done before a kernel has started.
 FEWEST_PRODUCTS = 2**16
+TOO_SMALL = "the call is too small to gain from the kernels"
 
 _ARRAY_NAMES = ("weight", "scales", "biases", "bias")
 
 
-def accelerated(
-    formula: Callable[..., Any],
-    plain: Callable[[Sequence[nn.Module], mx.array], mx.array],
-    layers: Sequence[nn.Module],
-    x: mx.array,
-    experts: mx.array | None = None,
-    dtype: mx.Dtype | None = None,
-) -> mx.array | None:
-    """`formula(primitives, layers, x)` from the kernels, or None if this call is not for them.
-
-    `plain(layers, x)` is the same in MLX. With `experts`, the layers are stacks, and x has a row
-    for each entry. `dtype` is the result's, if it is not that of x and the weights together.
-    """
-    if not _worth_it(layers, x) or (kernels := _kernels()) is None:
-        return None
+def kernel_call(
+    formula: Any, layers: Sequence[nn.Module], x: mx.array, experts: mx.array | None
+) -> Callable[[], mx.array] | str:
+    """A function that gives the formula's result from the kernels, or else why there is none."""
+    if sys.platform != "linux":
+        return "the kernels are for Linux"
+    if not KERNEL_LAYERS.issuperset(map(type, layers)):
+        other = next(type(layer) for layer in layers if type(layer) not in KERNEL_LAYERS)
+        return f"the kernels don't know what a {other.__name__} layer computes"
+    if x.size * layers[0]["weight"].shape[-2] * len(layers) < FEWEST_PRODUCTS:
+        return TOO_SMALL
+    if formula.opaque_step:
+        return f"the kernels can't run {formula.opaque_step}"
+    if mx.default_device() != mx.cpu:
+        return "MLX's default device is not the CPU"
+    if os.environ.get("BLOCKFORGE_KERNELS") == "0":
+        return "BLOCKFORGE_KERNELS is 0"
+    if isinstance(kernels := _load_kernels(), str):
+        return kernels
     # Read from the layers on each call, so that no weight can be stale.
     weights = {
         (index, name): layer[name]
@@ -49,74 +61,76 @@ def accelerated(
     packings = tuple(
         [(la.group_size, la.bits, la.mode) if "scales" in la else None for la in layers]
     )
-    call = kernels.call_for(
-        formula, shapes, packings, experts is not None, x.shape[-1], x.dtype, dtype
-    )
-    if call is None:
-        return None
-    if not in_transform():
-        result: mx.array = call.forward(x, list(weights.values()), experts)
-        return result
-    if not have_values([x, list(weights.values()), experts]):
-        return None
-    return _differentiable(call, plain, layers, weights, x, experts)
+    call = kernels.call_for(formula, shapes, packings, experts is not None, x.shape[-1], x.dtype)
+    if isinstance(call, str):
+        return call
+    if in_transform():
+        if not evaluation_keeps_graphs():
+            return "this release of MLX can't evaluate arrays safely during a transform"
+        if in_shapeless_trace() or not evaluate_keeping_graph([x, *weights.values(), experts]):
+            return "the call is inside mx.compile or mx.vmap"
+    elif current_thread() is main_thread():
+        return lambda: call.forward(x, list(weights.values()), experts)
+    # A worker can't see whether the thread that waits for it is inside `mx.grad`.
+    return lambda: _differentiable(call, formula, layers, weights, x, experts)
 
 
 def _differentiable(
     call: Any,
-    plain: Callable[[Sequence[nn.Module], mx.array], mx.array],
+    formula: Any,
     layers: Sequence[nn.Module],
     weights: dict[tuple[int, str], mx.array],
     x: mx.array,
     experts: mx.array | None,
 ) -> mx.array:
-    keys = [key for key, array in weights.items() if array.dtype != mx.uint32]
+    layers = list(map(copy.copy, layers))  # the rules run later, and must not see later changes
+    floats = [key for key, array in weights.items() if array.dtype != mx.uint32]
     trained = tuple(
         (index, name)
-        for index, name in keys
-        if name in ("weight", "bias") and name in layers[index].trainable_parameters()
+        for index, name in floats
+        if name in ("weight", "bias")
+        and nn.Module.trainable_parameter_filter(layers[index], name, weights[index, name])
     )
 
-    def forward(x: mx.array, *_floats: mx.array) -> list[mx.array]:
-        return [call.forward(x, list(weights.values()), experts)]
+    def with_floats(arrays: Sequence[mx.array]) -> dict[tuple[int, str], mx.array]:
+        return weights | dict(zip(floats, arrays, strict=True))
 
-    def in_mlx(x: mx.array, *floats: mx.array) -> list[mx.array]:
+    def forward(x: mx.array, *arrays: mx.array) -> list[mx.array]:
+        return [call.forward(x, list(with_floats(arrays).values()), experts)]
+
+    def backward(x: mx.array, *arrays: mx.array) -> list[mx.array]:
+        current, cotangent = list(with_floats(arrays[:-1]).values()), arrays[-1]
+        gradients: list[mx.array] = call.backward(x, current, experts, cotangent, trained)
+        return gradients
+
+    def in_mlx(x: mx.array, *arrays: mx.array) -> list[mx.array]:
         own: list[dict[str, mx.array]] = [{} for _ in layers]
-        for (index, name), array in (weights | dict(zip(keys, floats, strict=True))).items():
+        for (index, name), array in with_floats(arrays).items():
             own[index][name] = array
-        return [plain(list(map(with_parameters, layers, own)), x)]
+        # MLX can't differentiate a quantized layer's scales for an input with one axis.
+        rows = x.reshape(-1, x.shape[-1])
+        y = run_formula(formula, list(map(with_parameters, layers, own)), rows, experts)
+        return [y.reshape(*x.shape[:-1], -1)]
 
-    def backward(*arrays: mx.array) -> list[mx.array]:
-        x, *floats, cotangent = arrays
-        current = list((weights | dict(zip(keys, floats, strict=True))).values())
-        x_gradient, gradients = call.backward(x, current, experts, cotangent, trained)
-        # Frozen weights get MLX's lazy gradients, which cost nothing unless they are asked for.
-        lazy = cache(lambda: vjp_of(in_mlx, len(arrays) - 1)(*arrays))
-        found = (gradients[key] if key in trained else lazy()[i] for i, key in enumerate(keys, 1))
-        return [x_gradient, *found]
-
-    arguments = [x, *(weights[key] for key in keys)]
-    return substitute(forward, in_mlx, arguments, backward, needs_values=True)[0]
-
-
-def _worth_it(layers: Sequence[nn.Module], x: mx.array) -> bool:
-    return (
-        KERNEL_LAYERS.issuperset(map(type, layers))
-        and x.size * layers[0]["weight"].shape[-2] * len(layers) >= FEWEST_PRODUCTS
-        and mx.default_device() == mx.cpu
-        and os.environ.get("BLOCKFORGE_KERNELS") != "0"
-    )
+    arrays = [x, *(weights[key] for key in floats)]
+    fast = [0, *(position for position, key in enumerate(floats, 1) if key in trained)]
+    return with_plain_derivatives(forward, in_mlx, arrays, fast, backward, needs_values=True)[0]
 
 
 @cache
-def _kernels() -> Any:
-    """Imported on first use, as numba takes a while. On macOS, MLX's CPU matmul is Apple's."""
-    if sys.platform != "linux" or find_spec("numba") is None:
-        return None
+def _load_kernels() -> Any:
+    """The module that calls them, or why there is none. Done on first use, as numba is slow."""
+    if find_spec("numba") is None:
+        return "numba is not installed; the extra blockforge[cpu] has it"
     try:
         numba = import_module("numba")
     except (ImportError, OSError) as error:  # as it does beside a NumPy that is too new for it
-        message = f"numba did not import ({error}), so blocks run in plain MLX, which is far slower"
-        warnings.warn(message, stacklevel=1)
-        return None
-    return None if numba.config.DISABLE_JIT else import_module("blockforge.nn.kernel_call")
+        reason = f"numba did not import ({error})"
+        warnings.warn(f"{reason}, so blocks run in plain MLX, which is far slower", stacklevel=1)
+        return reason
+    if numba.config.DISABLE_JIT:
+        return "NUMBA_DISABLE_JIT is set"
+    kernels = import_module("blockforge.nn.kernel_call")
+    if not kernels.arrays_can_be_written():
+        return "this release of MLX doesn't let the kernels write into its arrays"
+    return kernels

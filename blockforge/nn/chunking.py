@@ -6,8 +6,13 @@ from typing import Any, NamedTuple, TypeVar
 
 from blockforge.backend import mx, nn, parameters_of, tree_flatten, tree_unflatten
 from blockforge.nn.copies import with_parameters
-from blockforge.nn.substitution import substitute, vjp_of
-from blockforge.nn.tracing import in_transform
+from blockforge.nn.random_state import current_key, draws_replace_the_key
+from blockforge.nn.substitution import gradients_of, with_plain_derivatives
+from blockforge.nn.tracing import in_shapeless_trace, in_transform
+
+# These packages' layers depend on nothing but their input and their parameters. Another layer may
+# use an array from elsewhere, whose gradient would be lost if the layer were run a second time.
+_SELF_CONTAINED = ("blockforge.", "mlx.", "mlx_lm.")
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -38,7 +43,7 @@ def parts_of(x: mx.array, hidden_bytes_per_row: int, spread: int = 1) -> list[sl
     else:
         policy = TRANSFORMED_ON_GPU if in_transform() else ON_GPU
     count = min(policy.most_parts, rows // (spread * policy.fewest_rows))
-    if count < 2 or hidden_bytes < policy.fewest_hidden_bytes:
+    if count < 2 or hidden_bytes < policy.fewest_hidden_bytes or in_shapeless_trace():
         return None
     return [slice(rows * index // count, rows * (index + 1) // count) for index in range(count)]
 
@@ -55,14 +60,19 @@ def in_parts(
     With `recompute`, a gradient computes each part's hidden values again instead of keeping them.
     """
     rows, shape = x.reshape(-1, x.shape[-1]), (*x.shape[:-1], -1)
-    if recompute and in_transform():
-        random_state: Any = mx.random.state
-        key = random_state[0]
+    if recompute and in_transform() and _can_run_twice(module):
+        key = current_key()
         y = _recomputing(function, module, rows, parts)
-        if random_state[0] is key:  # or else a second run would draw another dropout mask
+        if current_key() is key:  # or else a second run would draw another dropout mask
             return y.reshape(shape)
     # On the module itself, not a copy: its layers may keep statistics of what they see.
     return _joined(partial(function, module), rows, parts).reshape(shape)
+
+
+def _can_run_twice(module: nn.Module) -> bool:
+    layers = [layer for layer in module.modules() if layer is not module]
+    known = all(type(layer).__module__.startswith(_SELF_CONTAINED) for layer in layers)
+    return known and draws_replace_the_key()
 
 
 def _joined(
@@ -77,11 +87,16 @@ def _joined(
 def _recomputing(
     function: Callable[[M, mx.array, slice], mx.array], module: M, x: mx.array, parts: list[slice]
 ) -> mx.array:
+    # The gradient is computed later, and must not see a later mode or LoRA scale.
+    module = with_parameters(module, {})
     floats = {
         key: array
         for key, array in parameters_of(module).items()
         if mx.issubdtype(array.dtype, mx.floating)
     }
+
+    trained = dict(tree_flatten(module.trainable_parameters()))
+    positions = [0, *(index for index, key in enumerate(floats, 1) if key in trained)]
 
     def using(weights: Sequence[mx.array]) -> Callable[[mx.array, slice], mx.array]:
         tree = tree_unflatten(list(zip(floats, weights, strict=True)))
@@ -95,18 +110,18 @@ def _recomputing(
 
     def backward(x: mx.array, *arrays: mx.array) -> list[mx.array]:
         *weights, cotangent = arrays
-        trained = dict(tree_flatten(module.trainable_parameters()))
         x_gradient = _Rows(len(x))
         sums: list[mx.array] = []
         for part in parts:
-            wanted = [total for key, total in zip(floats, sums, strict=False) if key in trained]
-            rows = x_gradient.after_last(x[part], *wanted)
-            found, *terms = vjp_of(on(part), len(arrays))(rows, *weights, cotangent[part])
+            rows = x_gradient.after_last(x[part], *sums)
+            gradients = gradients_of(on(part), len(arrays), positions)
+            found, *terms = gradients(rows, *weights, cotangent[part])
             x_gradient.place(part, found)
             sums = [a + b for a, b in zip(sums, terms, strict=True)] if sums else terms
         return [x_gradient.whole, *sums]
 
-    return substitute(forward, on(slice(None)), [x, *floats.values()], backward)[0]
+    arguments = [x, *floats.values()]
+    return with_plain_derivatives(forward, on(slice(None)), arguments, positions, backward)[0]
 
 
 class _Rows:

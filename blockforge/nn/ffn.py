@@ -1,24 +1,12 @@
 """The module that runs the FFN formula on its child layers, for dense blocks and experts alike."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Mapping
 from itertools import cycle
-from typing import Any
 
 from blockforge.backend import mx, nn
-from blockforge.nn import mlx_primitives
-from blockforge.nn.accelerated import accelerated
-from blockforge.nn.chunking import in_parts, parts_of
-from blockforge.nn.formula import Hidden, feed_forward
+from blockforge.nn import dispatch
+from blockforge.nn.formula import FFNFormula, Hidden
 from blockforge.spec import DenseSpec, GatedSpec
-
-# Below this many rows, sorting them by expert costs more than it saves.
-_SORT_FROM_ROWS = 64
-
-
-@cache  # the kernels know a formula that they have recorded by its identity
-def _formula_of(hidden: Hidden) -> Callable[..., Any]:
-    return partial(feed_forward, hidden)
 
 
 class FFN(nn.Module):
@@ -65,51 +53,14 @@ class FFN(nn.Module):
 
     def forward(self, x: mx.array, experts: mx.array | None = None) -> mx.array:
         """The FFN of x. With `experts`, x is (rows, dim) and each row has its own expert."""
-        layers = self._layers()
-        if self.hidden.is_named and not ("dropout" in self and self.dropout.training):
-            result = accelerated(
-                _formula_of(self.hidden),
-                partial(self._in_mlx, experts=experts),
-                layers,
-                x,
-                experts,
-                mx.float32 if self.has_float32_result(x.dtype) else None,
-            )
-            if result is not None:
-                return result
-        inner_dim = self._declared.inner_dim or 0
-        parts = parts_of(x, inner_dim * x.itemsize * (1 + self.hidden.gated))
-        if parts is None:
-            return self._in_mlx(layers, x, experts)
-
-        def one_part(ffn: FFN, x: mx.array, part: slice) -> mx.array:
-            return ffn._in_mlx(ffn._layers(), x, None if experts is None else experts[part])
-
-        # A callable may use arrays that are not among the parameters.
-        return in_parts(one_part, self, x, parts, recompute=self.hidden.is_named)
+        step = self.hidden
+        dropout = self.dropout if "dropout" in self and self.dropout.training else None
+        formula = FFNFormula(step, self.has_float32_result(x.dtype), dropout)
+        hidden_width = (self._declared.inner_dim or 0) * (1 + step.gated)
+        return dispatch.run(self, formula, self._layers(), x, experts, hidden_width)
 
     def _layers(self) -> list[nn.Module]:
         return [self[name] for name in self.layer_names]
-
-    def _in_mlx(self, layers: Sequence[Any], x: mx.array, experts: mx.array | None) -> mx.array:
-        if experts is None:
-            return self._formula(layers, x)
-        if len(experts) < _SORT_FROM_ROWS:
-            return self._formula([partial(la, indices=experts) for la in layers], x[:, None])[:, 0]
-        order = mx.argsort(experts)
-        layers = [partial(la, indices=experts[order], sorted_indices=True) for la in layers]
-        return self._formula(layers, x[order][:, None])[:, 0][mx.argsort(order)]
-
-    def _formula(self, layers: Sequence[Callable[[mx.array], mx.array]], x: mx.array) -> mx.array:
-        *inputs, output = layers
-
-        def finish(hidden: mx.array) -> mx.array:
-            if "dropout" in self:
-                hidden = self.dropout(hidden)
-            return output(hidden.astype(mx.float32) if self.has_float32_result(x.dtype) else hidden)
-
-        result: mx.array = feed_forward(self.hidden, mlx_primitives, [*inputs, finish], x)
-        return result
 
     def _extra_repr(self) -> str:
         return f"activation={self.hidden.activation}"

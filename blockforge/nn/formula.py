@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from blockforge.nn.activations import ACTIVATIONS
 from blockforge.spec import DenseSpec, GatedSpec
@@ -14,6 +14,8 @@ class Primitives(Protocol):
     def project_halves(self, layer: Any, x: Any) -> Sequence[Any]: ...
 
     def elementwise(self, function: Any, *arrays: Any) -> Any: ...
+
+    def to_float32(self, x: Any) -> Any: ...
 
 
 @dataclass(frozen=True)
@@ -47,11 +49,37 @@ class Hidden:
         return activated * up if self.gated else activated
 
 
-def feed_forward(hidden: Hidden, ops: Primitives, layers: Sequence[Any], x: Any) -> Any:
+class FFNFormula(NamedTuple):
     """Project in, activate, project out. A gated FFN with one input layer has the gate first."""
-    *inputs, output = layers
-    if hidden.gated and len(inputs) == 1:
-        branches = ops.project_halves(inputs[0], x)
-    else:
-        branches = [ops.project(layer, x) for layer in inputs]
-    return ops.project(output, ops.elementwise(hidden, *branches))
+
+    hidden: Hidden
+    float32_result: bool = False  # the last projection works in float32
+    dropout: Callable[[Any], Any] | None = None
+
+    def __call__(self, ops: Primitives, layers: Sequence[Any], x: Any) -> Any:
+        *inputs, output = layers
+        if self.hidden.gated and len(inputs) == 1:
+            branches = ops.project_halves(inputs[0], x)
+        else:
+            branches = [ops.project(layer, x) for layer in inputs]
+        hidden = ops.elementwise(self.hidden, *branches)
+        if self.dropout is not None:
+            hidden = self.dropout(hidden)
+        return ops.project(output, ops.to_float32(hidden) if self.float32_result else hidden)
+
+    @property
+    def opaque_step(self) -> str | None:
+        """A step that is not made of primitives, in words."""
+        if self.dropout is not None:
+            return "dropout in training mode"
+        return None if self.hidden.is_named else "an activation that is a Python callable"
+
+
+class RouterFormula(NamedTuple):
+    """One projection, to logits."""
+
+    float32_result: bool = True
+    opaque_step: None = None
+
+    def __call__(self, ops: Primitives, layers: Sequence[Any], x: Any) -> Any:
+        return ops.project(layers[0], x)

@@ -1,20 +1,22 @@
 """Calling a formula on the CPU kernels: on MLX's own memory, a chunk of tokens at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+import ctypes
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from blockforge.backend import mx
+from blockforge.backend import dtype_name, mx
 from blockforge.errors import BlockforgeError
 from blockforge.kernels.compiler import HAS_FLOAT16, WIDTH
 from blockforge.kernels.matmul import Format
 from blockforge.kernels.operands import Layer, Matrix
 from blockforge.kernels.program import GradientProgram, Program, address_of, buffer, chunks
 from blockforge.kernels.vectors import BFLOAT16, FLOAT16, FLOAT32
-from blockforge.nn.tracing import in_transform
+from blockforge.nn.assumptions import assumption
+from blockforge.nn.tracing import evaluate_keeping_graph, in_transform
 
 _DTYPES = {mx.float32: FLOAT32, mx.bfloat16: BFLOAT16} | (
     {mx.float16: FLOAT16} if HAS_FLOAT16 else {}
@@ -28,18 +30,20 @@ Packing = tuple[int, int, str]
 class Signature(NamedTuple):
     """All that a recorded program depends on, apart from the number of tokens."""
 
-    formula: Callable[..., Any]
+    formula: Any
     weights: tuple[tuple[Key, tuple[int, ...], mx.Dtype], ...]
     packings: tuple[Packing | None, ...]
     has_experts: bool
     width: int
     dtype: mx.Dtype
-    result_dtype: mx.Dtype | None
+
+
+_MISFIT = "a layer's arrays don't have the shapes or dtypes that belong together"
 
 
 @lru_cache(256)
-def call_for(*fields: Any) -> "KernelCall | None":
-    """The call for a signature, or None if the kernels can't read it. They check no bounds."""
+def call_for(*fields: Any) -> "KernelCall | str":
+    """The call for a signature, or why the kernels can't read it. They check no bounds."""
     signature = Signature(*fields)
     arrays = {key: (shape, dtype) for key, shape, dtype in signature.weights}
     for index, packing in enumerate(signature.packings):
@@ -49,18 +53,22 @@ def call_for(*fields: Any) -> "KernelCall | None":
             group_size, bits, mode = packing
             scales = arrays[index, "scales"]
             groups = (*shape[:-1], shape[-1] * 32 / bits / group_size)
-            if (mode, dtype, scales[0]) != ("affine", mx.uint32, groups) or group_size % WIDTH:
-                return None
-            if arrays.get((index, "biases")) != scales:
-                return None
+            if mode != "affine":
+                return f"the kernels don't read {mode} weights"
+            if group_size % WIDTH:
+                return f"the kernels don't read groups of {group_size} weights"
+            if (dtype, scales[0], arrays.get((index, "biases"))) != (mx.uint32, groups, scales):
+                return _MISFIT
             dtype = scales[1]
+        for needed in (signature.dtype, dtype, bias_dtype):
+            if needed not in _DTYPES:
+                return f"the kernels have no {dtype_name(needed)} on this CPU"
         if not (
-            {signature.dtype, dtype, bias_dtype} <= _DTYPES.keys()
-            and bias_shape == shape[:-1]
+            bias_shape == shape[:-1]
             and len(shape) == 2 + signature.has_experts
             and shape[:-2] == arrays[0, "weight"][0][:-2]
         ):
-            return None
+            return _MISFIT
     return KernelCall(signature)
 
 
@@ -73,7 +81,9 @@ class KernelCall:
         widths = [shape[-2] for (_, name), (shape, _) in self.arrays.items() if name == "weight"]
         self.result_width, self.total_width = widths[-1], signature.width + sum(widths)
         dtypes = {signature.dtype, *(dtype for _, dtype in self.arrays.values())} - {mx.uint32}
-        self.result_dtype = signature.result_dtype or mx.result_type(*dtypes)
+        self.result_dtype = (
+            mx.float32 if signature.formula.float32_result else mx.result_type(*dtypes)
+        )
         self._program = lru_cache(512)(self._record)
 
     def forward(
@@ -90,13 +100,13 @@ class KernelCall:
         experts: mx.array | None,
         cotangent: mx.array,
         trained: tuple[Key, ...],
-    ) -> tuple[mx.array, dict[Key, mx.array]]:
-        """The gradients of x and of some weights. Each chunk's hidden values are computed again."""
+    ) -> list[mx.array]:
+        """The gradients of x and of the `trained` weights. The hidden values are computed again."""
         sums = {key: _allocate(self.arrays[key][0], mx.float32) for key in trained}
         x_gradient = _allocate(x.shape, x.dtype)
         rows = [x, x_gradient, cotangent.astype(self.result_dtype)]
         self._run(trained, rows, [*weights, *sums.values()], experts)
-        return x_gradient, {key: total.astype(self.arrays[key][1]) for key, total in sums.items()}
+        return [x_gradient, *(total.astype(self.arrays[key][1]) for key, total in sums.items())]
 
     def _run(
         self,
@@ -111,6 +121,7 @@ class KernelCall:
             addresses = list(map(address_of, arrays))
         except (BufferError, TypeError):  # some are not row-contiguous
             arrays = list(map(_contiguous, arrays))
+            evaluate_keeping_graph(arrays)  # a plain evaluation could cut x from its gradient
             addresses = list(map(address_of, arrays))
         tokens, stacks = addresses[:3], addresses[3:]
         if experts is None:
@@ -193,6 +204,28 @@ def _allocate(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
     # A small copy is quicker than waiting for MLX's own thread. And a transform may keep the
     # graph of `mx.zeros`, which `mx.compile` would run again in place of what the kernels wrote.
     if prod(shape) <= 2**15 or in_transform():
-        # Given the NumPy array itself, MLX can swallow a Ctrl-C.
-        return mx.array(np.zeros(shape, np.uint8).data, dtype)  # type: ignore[arg-type]
-    return mx.zeros(shape, dtype)
+        return _zeros_from_numpy(shape, dtype)
+    return _zeros_from_mlx(shape, dtype)
+
+
+def _zeros_from_numpy(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
+    # Given the NumPy array itself, MLX can swallow a Ctrl-C.
+    return mx.array(np.zeros(shape, np.uint8).data, dtype)  # type: ignore[arg-type]
+
+
+def _zeros_from_mlx(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
+    zeros = mx.zeros(shape, dtype)
+    mx.eval(zeros)  # alone: evaluating it with x would cut x from another thread's gradient
+    return zeros
+
+
+@assumption("blocks run in plain MLX, which is far slower")
+def arrays_can_be_written() -> bool:
+    """Whether what is written at a fresh array's address becomes its value, and no other's."""
+    values = np.arange(1, 7, dtype=np.float32).reshape(2, 3)
+    for zeros in (_zeros_from_numpy, _zeros_from_mlx):
+        written, other = zeros(values.shape, mx.float32), zeros(values.shape, mx.float32)
+        ctypes.memmove(address_of(written), values.tobytes(), values.nbytes)
+        if (written - other).tolist() != values.tolist():
+            return False
+    return True

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 from blockforge.backend import mx, nn
 from blockforge.errors import BlockforgeError
+from blockforge.nn.dispatch import linear_layer
 from blockforge.spec import Packing, Projection, QuantizationSpec
 
 
@@ -74,6 +75,7 @@ class PackableLinear(nn.Module):
         return f"shape={shape}, bias={'bias' in self}, packing={packing_of(self)}"
 
 
+@linear_layer
 class Router(PackableLinear):
     """Logits in float32. It has no `to_quantized`, so that `nn.quantize` leaves it float."""
 
@@ -100,6 +102,7 @@ def _without_rounding(new: mx.array, old: mx.array | None) -> mx.array:
     return mx.where(is_cast, old, new.astype(mx.float32))
 
 
+@linear_layer
 class ExpertLinear(PackableLinear):
     """One matrix for each expert. Takes x as (rows, 1, in), and the expert of each row."""
 

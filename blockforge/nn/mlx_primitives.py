@@ -1,10 +1,34 @@
-"""The formula's primitives in plain MLX, which run on every device and under every transform."""
+"""Running a formula in plain MLX, which works on every device and under every transform."""
 
+import sys
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from typing import Any
 
 from blockforge.backend import mx
-from blockforge.nn.formula import Hidden
+from blockforge.nn.tracing import in_shapeless_trace, in_transform
+
+# Below this many rows, sorting them by expert costs more than it saves.
+_SORT_FROM_ROWS = 64
+_PRIMITIVES = sys.modules[__name__]  # the public functions after `run_formula`
+
+
+def run_formula(
+    formula: Callable[..., mx.array], layers: Sequence[Any], x: mx.array, experts: mx.array | None
+) -> mx.array:
+    """The formula's result. With `experts`, the layers are stacks, and x has a row for each."""
+    if experts is None:
+        y = formula(_PRIMITIVES, layers, x)
+    elif len(experts) < _SORT_FROM_ROWS:
+        y = formula(_PRIMITIVES, [partial(la, indices=experts) for la in layers], x[:, None])[:, 0]
+    else:
+        order = mx.argsort(experts)
+        layers = [partial(la, indices=experts[order], sorted_indices=True) for la in layers]
+        y = formula(_PRIMITIVES, layers, x[order][:, None])[:, 0][mx.argsort(order)]
+    if x.size or in_shapeless_trace():
+        return y
+    # With no tokens, MLX's matmuls can crash and their gradients raise. So y is never evaluated.
+    return mx.zeros(y.shape, y.dtype)
 
 
 def project(layer: Callable[[mx.array], mx.array], x: mx.array) -> mx.array:
@@ -15,21 +39,29 @@ def project_halves(layer: Callable[[mx.array], mx.array], x: mx.array) -> Sequen
     return list(mx.split(layer(x), 2, axis=-1))
 
 
-def elementwise(function: Hidden, *arrays: mx.array) -> mx.array:
-    run = _fused(function, arrays[0].dtype) if function.is_named else partial(function, mx)
-    return run(*arrays)
+def to_float32(x: mx.array) -> mx.array:
+    return x.astype(mx.float32)
+
+
+def elementwise(function: Any, *arrays: mx.array) -> mx.array:
+    # MLX can't differentiate a compiled kernel, and after a nested `grad` it would make one even
+    # so. Nothing is lost inside `mx.compile`, which fuses the steps itself.
+    if not function.is_named or in_transform():
+        result: mx.array = function(mx, *arrays)
+        return result
+    return _fused(function, len(arrays), arrays[0].dtype, mx.default_device() == mx.cpu)(*arrays)
 
 
 @cache
-def _fused(function: Hidden, dtype: mx.Dtype) -> Callable[..., mx.array]:
+def _fused(function: Any, arity: int, dtype: mx.Dtype, on_cpu: bool) -> Callable[..., mx.array]:
     plain = partial(function, mx)
     fused = mx.compile(plain, shapeless=True)
-    if mx.default_device() == mx.cpu:
+    if on_cpu:
         # MLX compiles with the machine's C++ compiler, and a broken one fails only at evaluation,
         # far from here. Find out now; the kernel that this builds is the one used afterwards.
         sample = mx.array([[0.0, 1.0], [2.0, 3.0]], dtype)
         try:
-            mx.eval(fused(*(mx.array(sample) for _ in range(1 + function.gated))))
+            mx.eval(fused(*(mx.array(sample) for _ in range(arity))))
         except RuntimeError:
             return plain
     return fused

@@ -1,18 +1,11 @@
 """The mixture of experts: one module for every family."""
 
-from collections.abc import Sequence
-from functools import partial
-from typing import Any
-
 from blockforge.backend import mx
-from blockforge.nn import mlx_primitives, routing
-from blockforge.nn.accelerated import accelerated
+from blockforge.nn import dispatch, routing
 from blockforge.nn.block import Block, reset_children
-from blockforge.nn.chunking import in_parts, parts_of
 from blockforge.nn.ffn import FFN
-from blockforge.nn.formula import Primitives
+from blockforge.nn.formula import RouterFormula
 from blockforge.nn.layers import ExpertLinear, Router
-from blockforge.nn.tracing import in_transform
 from blockforge.spec import MoESpec
 
 
@@ -57,14 +50,8 @@ class MoE(Block):
             self.shared_gate = Router(projections["shared_gate"])
 
     def __call__(self, x: mx.array) -> mx.array:
-        x = self.checked_input(x)
         spec = self._declared
-        # Each token is held `top_k` times over, going into the experts and coming out.
-        bytes_per_token = 2 * spec.top_k * x.shape[-1] * x.itemsize
-        parts = parts_of(x, bytes_per_token, spread=spec.num_experts // spec.top_k)
-        if parts is None or in_transform():  # a gradient needs those copies anyway
-            return self._mix(x)
-        return in_parts(lambda moe, rows, _: moe._mix(rows), self, x, parts, recompute=False)
+        return dispatch.run_mixture(self._mix, self.checked_input(x), spec.top_k, spec.num_experts)
 
     def _mix(self, x: mx.array) -> mx.array:
         indices, weights = self.route(x)
@@ -109,10 +96,4 @@ class MoE(Block):
 
 
 def _logits_of(router: Router, x: mx.array) -> mx.array:
-    plain = partial(_project, mlx_primitives)
-    logits = accelerated(_project, plain, [router], x, dtype=mx.float32)
-    return router(x) if logits is None else logits
-
-
-def _project(ops: Primitives, layers: Sequence[Any], x: Any) -> Any:
-    return ops.project(layers[0], x)
+    return dispatch.run(router, RouterFormula(), [router], x)

@@ -30,6 +30,8 @@ def choose(
 
 
 def load_balancing_loss(spec: MoESpec, logits: mx.array, experts: mx.array) -> mx.array:
+    if not logits.size:  # no tokens, so no load to balance
+        return mx.array(0.0)
     scores = scores_of(spec, logits).reshape(-1, spec.num_experts)
     shares = scores / (scores.sum(axis=-1, keepdims=True) + 1e-20)
     picks = mx.zeros(spec.num_experts).at[experts.flatten()].add(1)

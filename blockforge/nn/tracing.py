@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 from blockforge.backend import mx
+from blockforge.nn.assumptions import assumption
 
 
 def in_transform() -> bool:
@@ -56,12 +57,55 @@ def _probe() -> Callable[[], bool]:
     return probe if all(noticed) else lambda: True
 
 
-def have_values(arrays: Any) -> bool:
-    """Evaluate a tree of arrays during a transform. False for `compile`'s and `vmap`'s stand-ins.
+def in_shapeless_trace() -> bool:
+    """Whether `mx.compile(shapeless=True)` is recording. It refuses slices and custom functions."""
+    # MLX has no such query. But in such a trace, a broadcast array depends on the array that gave
+    # it its shape, so a constant that is broadcast against a placeholder can't be evaluated.
+    refused = False
 
-    After a nested `grad`, MLX forgets which arrays the outer one needs, and a plain `mx.eval` would
-    silently cut them from its graph. Within a vjp rule, it cuts nothing.
+    def check(placeholder: mx.array) -> mx.array:
+        nonlocal refused
+        try:
+            mx.eval(mx.broadcast_arrays(mx.array(0.0), placeholder)[0])
+        except (ValueError, RuntimeError):
+            refused = True
+        return placeholder
+
+    mx.vmap(check)(mx.array([[0.0]]))
+    return refused
+
+
+def evaluate_keeping_graph(arrays: Any) -> bool:
+    """Evaluate a tree of arrays during a transform, without harm to their gradients.
+
+    False if that can't be done, as for the placeholders of `mx.compile` and `mx.vmap`.
     """
+    return evaluation_keeps_graphs() and _evaluate_in_vjp_rule(arrays)
+
+
+@assumption("gradients run in plain MLX, which is far slower")
+def evaluation_keeps_graphs() -> bool:
+    evaluated = []
+
+    def with_placeholder(x: mx.array) -> mx.array:
+        evaluated.append(_evaluate_in_vjp_rule(-x))
+        return x
+
+    def after_nested_gradient(x: mx.array) -> mx.array:
+        y = 3 * x
+        mx.grad(lambda z: z * y)(mx.array(1.0))
+        evaluated.append(_evaluate_in_vjp_rule(y))
+        mx.eval(y)  # as a kernel call does, which must find nothing left to do
+        return y * y
+
+    mx.vmap(with_placeholder)(mx.array([0.0]))
+    slope = mx.grad(after_nested_gradient)(mx.array(1.0))
+    return evaluated == [False, True] and slope.item() == 18
+
+
+def _evaluate_in_vjp_rule(arrays: Any) -> bool:
+    # After a nested `grad`, MLX forgets which arrays the outer one needs, and a plain `mx.eval`
+    # would silently cut them from its graph. Inside a vjp rule, it cuts nothing.
     evaluated = False
 
     def rule(_primal: mx.array, cotangent: mx.array, _output: mx.array) -> mx.array:

@@ -17,7 +17,7 @@ from blockforge.factory import build
 from blockforge.nn import mlx_primitives, routing
 from blockforge.nn.activations import ACTIVATIONS
 from blockforge.nn.block import Block
-from blockforge.nn.formula import Hidden, feed_forward
+from blockforge.nn.formula import FFNFormula, Hidden
 from blockforge.spec import DenseSpec, MoESpec, ResidualSpec
 from blockforge.verification.capture import Flags, Floats, Precision, as_rows
 from blockforge.verification.variants import Order, Variant, dense_parts
@@ -101,7 +101,7 @@ class VariantRunner:
         order = dict(variant.orders).get(start)
         hidden = replace(Hidden.of(dense), activation=self._activation(start, dense))
         layers = [partial(reordered, order), output] if order else [*inputs, output]
-        result: mx.array = feed_forward(hidden, mlx_primitives, layers, x)
+        result: mx.array = FFNFormula(hidden)(mlx_primitives, layers, x)
         return result
 
     def _activation(self, start: str, dense: DenseSpec) -> Callable[[mx.array], mx.array]:

@@ -1,15 +1,10 @@
-import sys
-
 import mlx.core as mx
 import pytest
+from cpu.watch import watched_kernels
 
 
 @pytest.fixture(autouse=True)
-def on_kernels(monkeypatch):
-    if sys.platform != "linux":
-        pytest.skip("the kernels are for Linux")
-    monkeypatch.setattr("blockforge.nn.accelerated.FEWEST_PRODUCTS", 1)
-    monkeypatch.setenv("BLOCKFORGE_KERNELS", "1")
+def kernels(monkeypatch):
     with mx.stream(mx.cpu):
         mx.random.seed(0)
-        yield
+        yield from watched_kernels(monkeypatch)

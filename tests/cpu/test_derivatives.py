@@ -33,10 +33,11 @@ SPECS = KINDS | {
 
 @pytest.mark.parametrize("kind", SPECS)
 @pytest.mark.parametrize("tokens", [1, 300])
-def test_gradients(kind, tokens):
+def test_gradients(kind, tokens, kernels):
     block, x = bf.build(SPECS[kind], dim=32), mx.random.normal((tokens, 32))
     weights = block.trainable_parameters()
     assert_same_as_plain_mlx(lambda: mx.grad(loss_of(block), (0, 1))(weights, x))
+    assert set(kernels.backward) == set(kernels.forward) != set()
 
 
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16])
@@ -71,19 +72,27 @@ def test_a_fused_gate_and_up():
         assert_same_as_plain_mlx(lambda x=x, step=step: step(x))
 
 
-def test_a_call_after_a_nested_gradient_keeps_the_outer_graph():
-    block, x = bf.build(GATED, dim=32), mx.random.normal((9, 32))
+def test_the_second_derivative_through_a_quantized_mixture():
+    block, x = bf.build(SPECS["quantized moe"], dim=32), mx.random.normal((9, 32))
+    slope = mx.grad(lambda x: mx.sin(block(x)).sum())
+    assert_same_as_plain_mlx(lambda: mx.grad(lambda x: slope(x).square().sum())(x))
 
-    def with_penalty(weight, call):
-        slope = mx.grad(lambda x: call(x @ weight).sum())(x)
-        return slope.square().sum() + call(2 * x @ weight).square().sum()
 
-    def by_hand(x):
-        gate = block.gate_proj(x)
-        return block.down_proj(gate * mx.sigmoid(gate) * block.up_proj(x))
+@pytest.mark.parametrize("tokens", [9, 1100])
+def test_a_call_in_another_thread_is_no_constant(tokens):
+    block, x = bf.build(GATED, dim=32), mx.random.normal((tokens, 32))
+    weights = block.parameters()
+    mx.eval(weights, x)
 
-    weight = mx.random.normal((32, 32))
-    assert_close(mx.grad(with_penalty)(weight, block), mx.grad(with_penalty)(weight, by_hand))
+    def loss(weights, x, call):
+        x = 2 * x
+        mx.eval(x)  # or else no other thread could use it
+        return call(with_parameters(block, weights), x).sum()
+
+    expected = in_plain_mlx(mx.grad(loss, (0, 1)), weights, x, lambda block, x: block(x))
+    with ThreadPoolExecutor(1) as thread:
+        found = mx.grad(loss, (0, 1))(weights, x, lambda *job: thread.submit(*job).result())
+    assert_close(found, expected)
 
 
 @pytest.mark.parametrize("wrap", [lambda loss: loss, mx.checkpoint], ids=["as is", "checkpoint"])
@@ -147,7 +156,15 @@ def transforms(block, x):
     }
 
 
+WITH_GRADIENT_KERNELS = {"grad of grad", "jvp of grad", "grad of jvp", "checkpoint", "twice"}
+
+
 @pytest.mark.parametrize("name", transforms(bf.build(GATED, dim=1), mx.ones(1)))
-def test_transforms(name):
+@pytest.mark.parametrize("frozen", [False, True])
+def test_transforms(name, frozen, kernels):
     block = bf.build(GATED, dim=32, bias=True)
+    if frozen:
+        block.freeze()
+    kernels.is_strict = name != "vmap of cotangents"  # its gradient is asked for on placeholders
     assert_same_as_plain_mlx(transforms(block, mx.random.normal((9, 32)))[name])
+    assert bool(kernels.backward) == (name in WITH_GRADIENT_KERNELS)

@@ -14,10 +14,12 @@ from cpu.support import in_float64
 from nn.support import assert_close
 mx.set_default_device(mx.cpu)
 
-def check(tokens, dtype="float32", **fields):
+def check(tokens, dtype="float32", because="", **fields):
     block = bf.build({"type": "gated", "activation": "gelu", "dim": 192}, dtype=dtype, **fields)
     x = mx.random.normal((tokens, 192))
     assert_close(block(x), in_float64(block, x))
+    reason = bf.uses_kernels(block, x).reason
+    assert because in reason if because else reason is None, reason
 """
 
 
@@ -47,7 +49,7 @@ print(dict(os.environ) == before, np.float32(1e-38) / np.float32(100) > 0)
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="about older x86 CPUs")
 def test_a_cpu_without_avx_fma_or_f16c():
     script = """
-check(1, "bfloat16"), check(20, quantization={}), check(1, "float16")
+check(1, "bfloat16"), check(20, quantization={}), check(1, "float16", because="no float16")
 from blockforge.kernels.compiler import HAS_FLOAT16
 print(HAS_FLOAT16)
 """
@@ -66,26 +68,20 @@ tempfile.TemporaryFile = refuse
 
 
 def test_without_numba_blocks_run_in_plain_mlx():
-    script = "check(1); print('blockforge.kernels' in sys.modules)"
+    script = "check(1, because='not installed'); print('blockforge.kernels' in sys.modules)"
     assert run(script, before="import sys; sys.modules['numba'] = None") == "False"
 
 
 def test_numba_with_its_compiler_turned_off():
-    assert (
-        run(
-            "check(1); print('blockforge.kernels' in sys.modules)",
-            "import sys",
-            NUMBA_DISABLE_JIT="1",
-        )
-        == "False"
-    )
+    script = "check(1, because='DISABLE_JIT'); print('blockforge.kernels' in sys.modules)"
+    assert run(script, "import sys", NUMBA_DISABLE_JIT="1") == "False"
 
 
 def test_a_numba_that_does_not_import_is_one_warning(tmp_path):
     (tmp_path / "numba.py").write_text("raise ImportError('needs an older NumPy')")
     script = """
 with warnings.catch_warnings(record=True) as caught:
-    check(1), check(20)
+    check(1, because="older NumPy"), check(20, because="older NumPy")
 print(*(warning.message for warning in caught))
 """
     said = run(script, before=f"import sys, warnings; sys.path.insert(0, {str(tmp_path)!r})")

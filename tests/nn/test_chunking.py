@@ -82,11 +82,18 @@ class Masked(nn.Linear):
         return super().__call__(x) * mx.random.bernoulli(0.5, x.shape)
 
 
-@pytest.mark.parametrize(("dropout", "layer"), [(0.5, nn.Linear), (0, Masked)])
+LAST_LAYERS = {
+    "linear": lambda: nn.Linear(1, 1, bias=False),
+    "masked": lambda: Masked(1, 1, bias=False),
+    "lora": lambda: LoRALinear(1, 1, r=1, dropout=0.5),
+}
+
+
+@pytest.mark.parametrize(("dropout", "layer"), [(0.5, "linear"), (0, "masked"), (0, "lora")])
 def test_the_gradient_uses_the_random_mask_of_the_forward_pass(dropout, layer, in_parts):
     in_parts()
     block = bf.build(PLAIN, dim=1, inner_dim=1, bias=False, dropout=dropout)
-    block.proj_out = layer(1, 1, bias=False)
+    block.proj_out = LAST_LAYERS[layer]()
     block.apply(mx.ones_like)
     x = mx.ones((40, 1))
     (y,), (gradient,) = mx.vjp(block, [x], [x])

@@ -1,0 +1,91 @@
+"""How each call runs: on the CPU kernels, in plain MLX a part at a time, or in plain MLX whole."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Protocol, TypeVar
+
+from blockforge.backend import mx, nn
+from blockforge.nn.accelerated import KERNEL_LAYERS, kernel_call
+from blockforge.nn.chunking import in_parts, parts_of
+from blockforge.nn.mlx_primitives import run_formula
+from blockforge.nn.tracing import in_transform
+
+LayerType = TypeVar("LayerType", bound=type)
+# The module that made a call, and why the kernels did not take it, or None if they did.
+Decision = tuple[nn.Module, str | None]
+
+_dry_run: ContextVar[list[Decision] | None] = ContextVar("dry_run", default=None)
+
+
+class Formula(Protocol):
+    """A hashable function of some layers and an input, over the primitives that it is given."""
+
+    def __call__(self, ops: Any, layers: Sequence[Any], x: Any) -> Any: ...
+
+    @property
+    def float32_result(self) -> bool:
+        """Whether the result is float32, and not the dtype of x and the weights together."""
+
+    @property
+    def opaque_step(self) -> str | None:
+        """A step that is not made of primitives, in words. It may be random, or hold state."""
+
+
+def linear_layer(cls: LayerType) -> LayerType:
+    """Declare that a class computes `x @ weight.T + bias`, as MLX's linear layers do."""
+    KERNEL_LAYERS.add(cls)
+    return cls
+
+
+def run(
+    owner: nn.Module,
+    formula: Formula,
+    layers: Sequence[nn.Module],
+    x: mx.array,
+    experts: mx.array | None = None,
+    hidden_width: int = 0,
+) -> mx.array:
+    """The formula's result. With `experts`, the layers are stacks, and x has a row for each entry.
+
+    `hidden_width` is how many values a token has between the layers.
+    """
+    call = kernel_call(formula, layers, x, experts)
+    if (decisions := _dry_run.get()) is not None:
+        decisions.append((owner, call if isinstance(call, str) else None))
+    elif not isinstance(call, str):
+        return call()
+    elif parts := parts_of(x, hidden_width * x.itemsize):
+
+        def one_part(holder: nn.Sequential, rows: mx.array, part: slice) -> mx.array:
+            own_experts = None if experts is None else experts[part]
+            return run_formula(formula, holder.layers, rows, own_experts)
+
+        holder = nn.Sequential(*layers)
+        return in_parts(one_part, holder, x, parts, recompute=not formula.opaque_step)
+    return run_formula(formula, layers, x, experts)
+
+
+def run_mixture(
+    mix: Callable[[mx.array], mx.array], x: mx.array, top_k: int, num_experts: int
+) -> mx.array:
+    """`mix(x)`, for a function that sends each token to `top_k` experts."""
+    # Each token is held `top_k` times over, going into the experts and coming out.
+    parts = parts_of(x, 2 * top_k * x.shape[-1] * x.itemsize, spread=num_experts // top_k)
+    if parts is None or in_transform():  # a gradient needs those copies anyway
+        return mix(x)
+    if _dry_run.get() is not None:  # the other parts would go the same way
+        y = mix(x.reshape(-1, x.shape[-1])[parts[0]])
+        return mx.zeros((*x.shape[:-1], y.shape[-1]), y.dtype)
+    return in_parts(lambda _, rows, __: mix(rows), nn.Module(), x, parts, recompute=False)
+
+
+@contextmanager
+def dry_run() -> Iterator[list[Decision]]:
+    """Collect the decision for each call. The calls give lazy results, and compute nothing."""
+    decisions: list[Decision] = []
+    token = _dry_run.set(decisions)
+    try:
+        yield decisions
+    finally:
+        _dry_run.reset(token)

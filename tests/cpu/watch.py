@@ -1,0 +1,82 @@
+"""Failing a test of the kernels when plain MLX did the work, which gives the same numbers."""
+
+import os
+import sys
+
+import mlx.core as mx
+import mlx.nn as nn
+import pytest
+
+from blockforge.nn import accelerated, dispatch, substitution, tracing
+from blockforge.nn.layers import ExpertLinear, Router
+
+LAYERS = {nn.Linear, nn.QuantizedLinear, ExpertLinear, Router}
+
+
+class KernelWatch:
+    """Notes what the kernels ran, and fails a call that should have run on them and didn't."""
+
+    def __init__(self, monkeypatch):
+        from blockforge.kernels.compiler import HAS_FLOAT16
+        from blockforge.nn.kernel_call import KernelCall
+
+        self.is_strict = True
+        self.forward, self.backward = [], []  # the signatures of the calls
+        self._has_gradient = False
+        self._dtypes = {mx.float32, mx.bfloat16, *[mx.float16] * HAS_FLOAT16}
+        run, run_kernels, gradients_of = dispatch.run, KernelCall._run, substitution.gradients_of
+
+        def watched_run(owner, formula, layers, x, *rest):
+            before = len(self.forward)
+            y = run(owner, formula, layers, x, *rest)
+            if len(self.forward) == before and self._is_for_kernels(formula, layers, x):
+                pytest.fail(f"a call of {type(owner).__name__} did not run on the kernels")
+            return y
+
+        def watched_kernels(call, trained, *rest):
+            run_kernels(call, trained, *rest)
+            (self.forward if trained is None else self.backward).append(call.signature)
+
+        def watched_gradients(*arguments):
+            self._has_gradient |= bool(self.forward) and _are_switched_on()
+            return gradients_of(*arguments)
+
+        monkeypatch.setattr(dispatch, "run", watched_run)
+        monkeypatch.setattr(KernelCall, "_run", watched_kernels)
+        monkeypatch.setattr(substitution, "gradients_of", watched_gradients)
+
+    def check_gradients(self):
+        if self.is_strict and self._has_gradient:
+            assert set(self.backward), "no gradient ran on the kernels"
+
+    def _is_for_kernels(self, formula, layers, x):
+        """What the manual promises, stated apart from the code that decides."""
+        if not (self.is_strict and _are_switched_on()) or dispatch._dry_run.get() is not None:
+            return False
+        if not (x.size and LAYERS.issuperset(map(type, layers))) or formula.opaque_step:
+            return False
+        if any("scales" in layer and layer.mode != "affine" for layer in layers):
+            return False
+        arrays = [x, *(array for layer in layers for array in layer.parameters().values())]
+        if not {array.dtype for array in arrays} <= self._dtypes | {mx.uint32}:
+            return False
+        if not tracing.in_transform():
+            return True
+        return not tracing.in_shapeless_trace() and tracing.evaluate_keeping_graph(arrays)
+
+
+def _are_switched_on():
+    is_on = os.environ["BLOCKFORGE_KERNELS"] == "1" and accelerated.FEWEST_PRODUCTS == 1
+    return is_on and mx.default_device() == mx.cpu
+
+
+def watched_kernels(monkeypatch):
+    """For a fixture: the kernels are on for calls of any size, and have to run them."""
+    if sys.platform != "linux":
+        pytest.skip("the kernels are for Linux")
+    pytest.importorskip("numba")
+    monkeypatch.setattr(accelerated, "FEWEST_PRODUCTS", 1)
+    monkeypatch.setenv("BLOCKFORGE_KERNELS", "1")
+    watch = KernelWatch(monkeypatch)
+    yield watch
+    watch.check_gradients()
