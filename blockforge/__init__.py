@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from blockforge.factory import build
     from blockforge.integrations.patching import patch
     from blockforge.integrations.sharding import shard
+    from blockforge.kernel_report import uses_kernels
     from blockforge.nn.constructors import FeedForward, GatedFFN, GeGLU, SwiGLU
-    from blockforge.nn.kernel_report import uses_kernels
     from blockforge.presets import list_presets
     from blockforge.pretrained import from_pretrained
     from blockforge.verification.verdict import verify
@@ -55,7 +55,7 @@ _HOMES = {
     "integrations.patching": ["patch"],
     "integrations.sharding": ["shard"],
     "nn.constructors": ["FeedForward", "GatedFFN", "GeGLU", "SwiGLU"],
-    "nn.kernel_report": ["uses_kernels"],
+    "kernel_report": ["uses_kernels"],
     "presets": ["list_presets"],
 }
 

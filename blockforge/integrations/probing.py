@@ -15,7 +15,7 @@ from blockforge.backend import dtype_name, mx, nn
 from blockforge.integrations.host_layers import HostLayer, chain
 from blockforge.integrations.trial import TOP_K, Call, Differs, Trial, Values, run_trial
 from blockforge.nn.activations import ACTIVATIONS
-from blockforge.nn.formula import Hidden
+from blockforge.nn.formula import ActivationStep
 
 # Of each hidden value's own size. The erf and tanh GELU are 1.7e-4 apart by this measure.
 _TOLERANCE = {mx.float32: 1e-5, mx.float16: 4e-3, mx.bfloat16: 3e-2}
@@ -28,7 +28,7 @@ class Wiring(NamedTuple):
     """`names` are the input layers, gate first, and then the output layer."""
 
     names: tuple[str, ...]
-    hidden: Hidden
+    hidden: ActivationStep
 
 
 def probe(host: nn.Module, layers: Mapping[str, HostLayer], dtype: mx.Dtype) -> Wiring:
@@ -105,11 +105,11 @@ def _candidates(
     activations = sorted(ACTIVATIONS, key=lambda name: name != "silu")
     for activation in activations:
         for names in orders:
-            yield Wiring(names, Hidden(activation, gated))
+            yield Wiring(names, ActivationStep(activation, gated))
     for names in orders if gated else ():
         if limits := _measure_limits(host, layers, names):
             for activation in activations:
-                yield Wiring(names, Hidden(activation, True, *limits))
+                yield Wiring(names, ActivationStep(activation, True, *limits))
 
 
 def _measure_limits(
@@ -154,7 +154,7 @@ def _explains(wiring: Wiring, trial: Trial) -> bool:
     return bool((close | (ours == theirs) | both_nan).all())
 
 
-def _branches(hidden: Hidden, inputs: list[Call]) -> list[mx.array]:
+def _branches(hidden: ActivationStep, inputs: list[Call]) -> list[mx.array]:
     results = [call.result for call in inputs]
     fused = hidden.gated and len(results) == 1
     return list(mx.split(results[0], 2, axis=-1)) if fused else results

@@ -137,7 +137,7 @@ def _problems(path: str, ffn: FFN, group: Group) -> Iterator[str]:
             kind = type(ffn[name]).__name__
             yield f"{prefix}{name} is a {kind}, not a plain or quantized layer (fuse LoRA first)"
             return
-    if not ffn.hidden.is_named:
+    if not ffn.activation_step.is_named:
         yield "the activation is a Python callable, which may need the whole hidden width"
     name = ffn.layer_names[-1]
     width, packing = input_width(ffn[name]), packing_of(ffn[name])
@@ -174,5 +174,5 @@ def _split(ffn: FFN, name: str, group: Group) -> None:
     if name == output:
         ffn[name] = sharded(ffn[name], "sharded-to-all", 1, group)
     else:
-        is_fused = ffn.hidden.gated and len(inputs) == 1
+        is_fused = ffn.activation_step.gated and len(inputs) == 1
         ffn[name] = sharded(ffn[name], "all-to-sharded", 1 + is_fused, group)

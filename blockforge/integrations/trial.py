@@ -11,8 +11,8 @@ from mlx.utils import tree_flatten
 
 from blockforge.backend import mx, nn
 from blockforge.integrations.host_layers import HostLayer
-from blockforge.nn.copies import with_parameters
-from blockforge.nn.random_state import current_key, draws_replace_the_key, rewind_to
+from blockforge.plain_mlx.copies import with_parameters
+from blockforge.plain_mlx.random_state import current_key, draws_replace_the_key, rewind_to
 
 # The values for the input (None) or for a layer's output (its name), in a given shape.
 Values = Callable[[str | None, tuple[int, ...]], mx.array]

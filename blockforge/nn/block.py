@@ -9,7 +9,7 @@ from blockforge.errors import BlockforgeError, shown
 from blockforge.nn.ffn import FFN
 from blockforge.nn.finite import require_no_overflow
 from blockforge.nn.layers import Router, packing_of, redraw, without_adapter
-from blockforge.nn.tracing import in_transform
+from blockforge.plain_mlx.tracing import in_transform
 from blockforge.spec import Packing, Spec
 
 _FLOATS = (mx.float32, mx.bfloat16, mx.float16)

@@ -35,7 +35,7 @@ class DenseBlock(FFN, Block):
 
     @property
     def spec(self) -> Spec:
-        if not self.hidden.is_named:
+        if not self.activation_step.is_named:
             raise BlockforgeError(
                 "this block's activation is a Python callable, which a spec cannot hold; "
                 "build it with the name of an activation"

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from itertools import cycle
 
+from blockforge import dispatch
 from blockforge.backend import mx, nn
-from blockforge.nn import dispatch
-from blockforge.nn.formula import FFNFormula, Hidden
+from blockforge.nn.formula import ActivationStep, FFNFormula
 from blockforge.spec import DenseSpec, GatedSpec
 
 
@@ -33,7 +33,7 @@ class FFN(nn.Module):
         roles = dict(zip(spec.input_names, cycle(inputs))) | {spec.output_name: output}
         self.__dict__["roles"] = roles  # a Module would file a dict among its parameters
         self._declared = spec
-        self._hidden = Hidden.of(spec) if activation is None else None
+        self._named_step = ActivationStep.of(spec) if activation is None else None
         if activation is not None:
             self.activation = activation  # a module becomes a child, so its weights are trained
 
@@ -43,8 +43,10 @@ class FFN(nn.Module):
         return [*dict.fromkeys(self.roles.values())]
 
     @property
-    def hidden(self) -> Hidden:
-        return self._hidden or Hidden(self.activation, isinstance(self._declared, GatedSpec))
+    def activation_step(self) -> ActivationStep:
+        if self._named_step is not None:
+            return self._named_step
+        return ActivationStep(self.activation, isinstance(self._declared, GatedSpec))
 
     def has_float32_result(self, dtype: mx.Dtype) -> bool:
         """Whether the last projection works in float32, for an input of this dtype."""
@@ -53,7 +55,7 @@ class FFN(nn.Module):
 
     def forward(self, x: mx.array, experts: mx.array | None = None) -> mx.array:
         """The FFN of x. With `experts`, x is (rows, dim) and each row has its own expert."""
-        step = self.hidden
+        step = self.activation_step
         dropout = self.dropout if "dropout" in self and self.dropout.training else None
         formula = FFNFormula(step, self.has_float32_result(x.dtype), dropout)
         hidden_width = (self._declared.inner_dim or 0) * (1 + step.gated)
@@ -63,4 +65,4 @@ class FFN(nn.Module):
         return [self[name] for name in self.layer_names]
 
     def _extra_repr(self) -> str:
-        return f"activation={self.hidden.activation}"
+        return f"activation={self.activation_step.activation}"

@@ -19,7 +19,7 @@ class Primitives(Protocol):
 
 
 @dataclass(frozen=True)
-class Hidden:
+class ActivationStep:
     """The elementwise step between the projections. Each back end runs it as one kernel."""
 
     activation: str | Callable[[Any], Any]
@@ -52,17 +52,17 @@ class Hidden:
 class FFNFormula(NamedTuple):
     """Project in, activate, project out. A gated FFN with one input layer has the gate first."""
 
-    hidden: Hidden
+    activation_step: ActivationStep
     float32_result: bool = False  # the last projection works in float32
     dropout: Callable[[Any], Any] | None = None
 
     def __call__(self, ops: Primitives, layers: Sequence[Any], x: Any) -> Any:
         *inputs, output = layers
-        if self.hidden.gated and len(inputs) == 1:
+        if self.activation_step.gated and len(inputs) == 1:
             branches = ops.project_halves(inputs[0], x)
         else:
             branches = [ops.project(layer, x) for layer in inputs]
-        hidden = ops.elementwise(self.hidden, *branches)
+        hidden = ops.elementwise(self.activation_step, *branches)
         if self.dropout is not None:
             hidden = self.dropout(hidden)
         return ops.project(output, ops.to_float32(hidden) if self.float32_result else hidden)
@@ -72,7 +72,7 @@ class FFNFormula(NamedTuple):
         """A step that is not made of primitives, in words."""
         if self.dropout is not None:
             return "dropout in training mode"
-        return None if self.hidden.is_named else "an activation that is a Python callable"
+        return None if self.activation_step.is_named else "an activation that is a Python callable"
 
 
 class RouterFormula(NamedTuple):

@@ -4,8 +4,9 @@ import copy
 from typing import Any, Self
 
 from blockforge.backend import mx, nn
+from blockforge.dispatch import linear_layer
 from blockforge.errors import BlockforgeError
-from blockforge.nn.dispatch import linear_layer
+from blockforge.plain_mlx.experts import gather_matmul
 from blockforge.spec import Packing, Projection, QuantizationSpec
 
 
@@ -133,14 +134,3 @@ class ExpertLinear(PackableLinear):
             )
         settings = {"group_size": group_size, "bits": bits, "mode": mode}
         return self.quantized(QuantizationSpec.checked(settings).packing())
-
-
-def gather_matmul(x: mx.array, weight: mx.array, indices: mx.array, is_sorted: bool) -> mx.array:
-    dtype = mx.result_type(x, weight)
-    if dtype == mx.float32 or mx.default_device() != mx.cpu:
-        return mx.gather_mm(x, weight.mT, rhs_indices=indices, sorted_indices=is_sorted)
-    # On CPU, gather_mm is float32 only. Widen no more matrices than there are rows.
-    if indices.size < len(weight):
-        return x @ weight[indices].mT
-    wide = gather_matmul(x.astype(mx.float32), weight.astype(mx.float32), indices, is_sorted)
-    return wide.astype(dtype)

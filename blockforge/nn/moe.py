@@ -1,7 +1,8 @@
 """The mixture of experts: one module for every family."""
 
+from blockforge import dispatch
 from blockforge.backend import mx
-from blockforge.nn import dispatch, routing
+from blockforge.nn import routing
 from blockforge.nn.block import Block, reset_children
 from blockforge.nn.ffn import FFN
 from blockforge.nn.formula import RouterFormula

@@ -14,10 +14,11 @@ import numpy as np
 from blockforge.backend import mx, tree_unflatten
 from blockforge.checkpoint.arrays import fused, unfused
 from blockforge.factory import build
-from blockforge.nn import mlx_primitives, routing
+from blockforge.nn import routing
 from blockforge.nn.activations import ACTIVATIONS
 from blockforge.nn.block import Block
-from blockforge.nn.formula import FFNFormula, Hidden
+from blockforge.nn.formula import ActivationStep, FFNFormula
+from blockforge.plain_mlx import primitives
 from blockforge.spec import DenseSpec, MoESpec, ResidualSpec
 from blockforge.verification.capture import Flags, Floats, Precision, as_rows
 from blockforge.verification.variants import Order, Variant, dense_parts
@@ -99,14 +100,14 @@ class VariantRunner:
             return mx.concatenate(halves[::-1] if order.swap else halves, axis=-1)
 
         order = dict(variant.orders).get(start)
-        hidden = replace(Hidden.of(dense), activation=self._activation(start, dense))
+        hidden = replace(ActivationStep.of(dense), activation=self._activation(start, dense))
         layers = [partial(reordered, order), output] if order else [*inputs, output]
-        result: mx.array = FFNFormula(hidden)(mlx_primitives, layers, x)
+        result: mx.array = FFNFormula(hidden)(primitives, layers, x)
         return result
 
     def _activation(self, start: str, dense: DenseSpec) -> Callable[[mx.array], mx.array]:
         """As a callable, which is not compiled."""
-        own = _module_at(self._block, start).hidden.activation
+        own = _module_at(self._block, start).activation_step.activation
         is_own = callable(own) and dense.activation == "identity"
         return own if is_own else partial(ACTIVATIONS[dense.activation], mx)
 

@@ -10,8 +10,8 @@ from blockforge.backend import dtype_name, mx, parameters_of
 from blockforge.checkpoint.loading import require_block, require_own_layers
 from blockforge.errors import BlockforgeError, listed
 from blockforge.nn.block import Block
-from blockforge.nn.copies import with_parameters
 from blockforge.nn.finite import is_finite
+from blockforge.plain_mlx.copies import with_parameters
 from blockforge.spec import ResidualSpec
 from blockforge.verification import notes
 from blockforge.verification.capture import PRECISIONS, Capture, Floats, Precision, as_rows

@@ -8,14 +8,15 @@ from mlx.utils import tree_flatten
 from nn.support import GATED, assert_close
 
 import blockforge as bf
-from blockforge.nn import accelerated, tracing
+from blockforge.cpu import choice
+from blockforge.plain_mlx import tracing
 
 
 @pytest.fixture(autouse=True)
 def checked_afresh(kernels):
-    from blockforge.nn.kernel_call import arrays_can_be_written
+    from blockforge.cpu.call import arrays_can_be_written
 
-    checks = [accelerated._load_kernels, arrays_can_be_written, tracing.evaluation_keeps_graphs]
+    checks = [choice._load_kernels, arrays_can_be_written, tracing.evaluation_keeps_graphs]
     assert tracing.in_transform() is False  # its own check must see the real MLX
     kernels.is_strict = False
     for check in checks:
@@ -51,7 +52,7 @@ def test_evaluating_during_a_transform(broken_eval, kernels, monkeypatch):
 
 
 def lending_a_copy(monkeypatch):
-    from blockforge.kernels.program import address_of
+    from blockforge.cpu.kernels.program import address_of
 
     copies = []
 
@@ -59,7 +60,7 @@ def lending_a_copy(monkeypatch):
         copies.append(np.array(array))
         return address_of(copies[-1])
 
-    monkeypatch.setattr("blockforge.nn.kernel_call.address_of", address_of_copy)
+    monkeypatch.setattr("blockforge.cpu.call.address_of", address_of_copy)
 
 
 def sharing_zeros(monkeypatch):
@@ -68,10 +69,10 @@ def sharing_zeros(monkeypatch):
 
 
 def lending_read_only(monkeypatch):
-    from blockforge.kernels.program import address_of
+    from blockforge.cpu.kernels.program import address_of
 
     monkeypatch.setattr(
-        "blockforge.nn.kernel_call.address_of", lambda a: address_of(memoryview(a).toreadonly())
+        "blockforge.cpu.call.address_of", lambda a: address_of(memoryview(a).toreadonly())
     )
 
 

@@ -8,9 +8,9 @@ from mlx.utils import tree_flatten
 from nn.support import GATED, KINDS, MOE, assert_close
 
 import blockforge as bf
-from blockforge.nn.copies import with_parameters
 from blockforge.nn.ffn import FFN
-from blockforge.nn.tracing import in_transform
+from blockforge.plain_mlx.copies import with_parameters
+from blockforge.plain_mlx.tracing import in_transform
 
 
 def assert_same_as_plain_mlx(function, tolerance=1e-5):

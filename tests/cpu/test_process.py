@@ -50,7 +50,7 @@ print(dict(os.environ) == before, np.float32(1e-38) / np.float32(100) > 0)
 def test_a_cpu_without_avx_fma_or_f16c():
     script = """
 check(1, "bfloat16"), check(20, quantization={}), check(1, "float16", because="no float16")
-from blockforge.kernels.compiler import HAS_FLOAT16
+from blockforge.cpu.kernels.compiler import HAS_FLOAT16
 print(HAS_FLOAT16)
 """
     assert run(script, NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES="") == "False"
@@ -63,17 +63,21 @@ import tempfile
 def refuse(*args, **kwargs): raise PermissionError
 tempfile.TemporaryFile = refuse
 """
-    script = "check(1); import blockforge.kernels.operands as o; print(o.copy_kernel().cache_hits)"
+    script = """
+from blockforge.cpu.kernels.operands import copy_kernel
+check(1)
+print(copy_kernel().cache_hits)
+"""
     assert run(script, before=refuse) == "0"
 
 
 def test_without_numba_blocks_run_in_plain_mlx():
-    script = "check(1, because='not installed'); print('blockforge.kernels' in sys.modules)"
+    script = "check(1, because='not installed'); print('blockforge.cpu.kernels' in sys.modules)"
     assert run(script, before="import sys; sys.modules['numba'] = None") == "False"
 
 
 def test_numba_with_its_compiler_turned_off():
-    script = "check(1, because='DISABLE_JIT'); print('blockforge.kernels' in sys.modules)"
+    script = "check(1, because='DISABLE_JIT'); print('blockforge.cpu.kernels' in sys.modules)"
     assert run(script, "import sys", NUMBA_DISABLE_JIT="1") == "False"
 
 
@@ -90,7 +94,7 @@ print(*(warning.message for warning in caught))
 
 @pytest.mark.parametrize("suffix", [".nbi", ".nbc"])
 def test_a_damaged_cache_is_written_afresh(suffix, tmp_path, monkeypatch):
-    from blockforge.kernels.compiler import compiled
+    from blockforge.cpu.kernels.compiler import compiled
 
     def nothing(job, task):
         pass

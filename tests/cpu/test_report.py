@@ -6,25 +6,26 @@ from mlx_lm.tuner.lora import LoRALinear
 from nn.support import GATED, KINDS, MOE, RESIDUAL
 
 import blockforge as bf
-from blockforge.nn import accelerated, chunking
+from blockforge.cpu import choice
+from blockforge.plain_mlx import parts
 
 
 @pytest.mark.parametrize(
-    ("spec", "parts"),
+    ("spec", "paths"),
     [
         (GATED, {""}),
         (RESIDUAL, {"ffn"}),
         (RESIDUAL | {"ffn": MOE}, {"ffn.router", "ffn.experts", "ffn.shared", "ffn.shared_gate"}),
     ],
 )
-def test_it_covers_each_part_and_runs_none(spec, parts, kernels):
+def test_it_covers_each_part_and_runs_none(spec, paths, kernels):
     block, x = bf.build(spec, dim=32), mx.ones((3, 32))
     report = bf.uses_kernels(block, x)
-    assert (bool(report), report.reason, report.parts) == (True, None, dict.fromkeys(parts))
+    assert (bool(report), report.reason, report.parts) == (True, None, dict.fromkeys(paths))
     assert str(report).endswith("the CPU kernels")
     assert not kernels.forward
     block(x)
-    assert len(kernels.forward) == len(parts)
+    assert len(kernels.forward) == len(paths)
 
 
 def with_lora():
@@ -67,17 +68,17 @@ def test_it_follows_the_switch_and_the_transform_around_it(monkeypatch):
 
 
 def test_a_small_part_is_listed_but_only_another_cause_makes_it_false(monkeypatch):
-    monkeypatch.setattr(accelerated, "FEWEST_PRODUCTS", 1000)
+    monkeypatch.setattr(choice, "FEWEST_PRODUCTS", 1000)
     block, x = bf.build(MOE, dim=32), mx.ones((1, 32))
     report = bf.uses_kernels(block, x)
     assert report
     assert str(report).splitlines() == [
-        f"router, shared_gate: plain MLX, because {accelerated.TOO_SMALL}",
+        f"router, shared_gate: plain MLX, because {choice.TOO_SMALL}",
         "experts, shared: the CPU kernels",
     ]
     block.shared = with_lora()
     assert bf.uses_kernels(block, x).reason.startswith("shared: the kernels don't know")
-    assert bf.uses_kernels(bf.SwiGLU(2), mx.ones(2)).reason == accelerated.TOO_SMALL
+    assert bf.uses_kernels(bf.SwiGLU(2), mx.ones(2)).reason == choice.TOO_SMALL
 
 
 def test_a_patched_model():
@@ -97,7 +98,7 @@ def test_a_patched_model():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_asking_about_a_long_sequence_computes_nothing(kind, monkeypatch):
-    monkeypatch.setattr(chunking, "ON_CPU", chunking.Policy(1, 4, 16))
+    monkeypatch.setattr(parts, "ON_CPU", parts.Policy(1, 4, 16))
     monkeypatch.setenv("BLOCKFORGE_KERNELS", "0")
     block = bf.build(KINDS[kind], dim=32)
     mx.synchronize()

@@ -120,9 +120,9 @@ def test_every_16_bit_value_passes_through_unchanged(dtype):
     ],
 )
 def test_the_functions_are_good_to_a_few_last_bits(name, exact, reach):
-    from blockforge.kernels.matmul import Format
-    from blockforge.kernels.operands import Matrix
-    from blockforge.kernels.program import Program, address_of, buffer
+    from blockforge.cpu.kernels.matmul import Format
+    from blockforge.cpu.kernels.operands import Matrix
+    from blockforge.cpu.kernels.program import Program, address_of, buffer
 
     x = np.geomspace(1e-30, reach, 20_000, dtype=np.float32)
     x = np.concatenate([x, -x, np.linspace(-6, 6, 20_000, dtype=np.float32)])
@@ -159,7 +159,7 @@ def test_changed_weights_are_never_stale():
 
 
 def test_the_switch_and_what_the_kernels_leave_to_mlx(monkeypatch):
-    from blockforge.kernels import pool
+    from blockforge.cpu.kernels import pool
 
     class Doubled(nn.Linear):
         def __call__(self, x):

@@ -7,8 +7,10 @@ import mlx.core as mx
 import mlx.nn as nn
 import pytest
 
-from blockforge.nn import accelerated, dispatch, substitution, tracing
+from blockforge import dispatch
+from blockforge.cpu import choice
 from blockforge.nn.layers import ExpertLinear, Router
+from blockforge.plain_mlx import derivatives, tracing
 
 LAYERS = {nn.Linear, nn.QuantizedLinear, ExpertLinear, Router}
 
@@ -17,14 +19,14 @@ class KernelWatch:
     """Notes what the kernels ran, and fails a call that should have run on them and didn't."""
 
     def __init__(self, monkeypatch):
-        from blockforge.kernels.compiler import HAS_FLOAT16
-        from blockforge.nn.kernel_call import KernelCall
+        from blockforge.cpu.call import KernelCall
+        from blockforge.cpu.kernels.compiler import HAS_FLOAT16
 
         self.is_strict = True
         self.forward, self.backward = [], []  # the signatures of the calls
         self._has_gradient = False
         self._dtypes = {mx.float32, mx.bfloat16, *[mx.float16] * HAS_FLOAT16}
-        run, run_kernels, gradients_of = dispatch.run, KernelCall._run, substitution.gradients_of
+        run, run_kernels, gradients_of = dispatch.run, KernelCall._run, derivatives.gradients_of
 
         def watched_run(owner, formula, layers, x, *rest):
             before = len(self.forward)
@@ -43,7 +45,7 @@ class KernelWatch:
 
         monkeypatch.setattr(dispatch, "run", watched_run)
         monkeypatch.setattr(KernelCall, "_run", watched_kernels)
-        monkeypatch.setattr(substitution, "gradients_of", watched_gradients)
+        monkeypatch.setattr(derivatives, "gradients_of", watched_gradients)
 
     def check_gradients(self):
         if self.is_strict and self._has_gradient:
@@ -66,7 +68,7 @@ class KernelWatch:
 
 
 def _are_switched_on():
-    is_on = os.environ["BLOCKFORGE_KERNELS"] == "1" and accelerated.FEWEST_PRODUCTS == 1
+    is_on = os.environ["BLOCKFORGE_KERNELS"] == "1" and choice.FEWEST_PRODUCTS == 1
     return is_on and mx.default_device() == mx.cpu
 
 
@@ -75,7 +77,7 @@ def watched_kernels(monkeypatch):
     if sys.platform != "linux":
         pytest.skip("the kernels are for Linux")
     pytest.importorskip("numba")
-    monkeypatch.setattr(accelerated, "FEWEST_PRODUCTS", 1)
+    monkeypatch.setattr(choice, "FEWEST_PRODUCTS", 1)
     monkeypatch.setenv("BLOCKFORGE_KERNELS", "1")
     watch = KernelWatch(monkeypatch)
     yield watch

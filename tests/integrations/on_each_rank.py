@@ -15,7 +15,7 @@ import pytest
 from mlx.utils import tree_flatten, tree_map, tree_unflatten
 
 import blockforge as bf
-from blockforge.nn import chunking
+from blockforge.plain_mlx import parts
 
 WORLD = mx.distributed.init()
 RANK, RANKS = WORLD.rank(), WORLD.size()
@@ -118,7 +118,7 @@ def same_output_and_gradients(spec, count):
 def long_sequences_run_in_parts():
     with pytest.MonkeyPatch.context() as patch:
         for policy in ("ON_CPU", "ON_GPU"):
-            patch.setattr(chunking, policy, chunking.Policy(1, 4, 16))
+            patch.setattr(parts, policy, parts.Policy(1, 4, 16))
         same_output_and_gradients(SHARED, 150)
 
 

@@ -20,7 +20,7 @@ from mlx_lm.tuner.utils import linear_to_lora_layers, load_adapters
 from mlx_lm.utils import load_model, quantize_model, save_config, save_model
 
 import blockforge as bf
-from blockforge.nn.accelerated import KERNEL_LAYERS
+from blockforge.cpu.choice import KERNEL_LAYERS
 
 LORA = {"rank": 2, "scale": 4.0, "dropout": 0.0}
 

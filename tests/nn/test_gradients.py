@@ -10,9 +10,9 @@ from mlx_lm.tuner.lora import LoRALinear
 from nn.support import GATED, KINDS, MOE, assert_close
 
 import blockforge as bf
-from blockforge.nn import chunking, mlx_primitives
-from blockforge.nn.copies import with_parameters
-from blockforge.nn.formula import Hidden
+from blockforge.nn.formula import ActivationStep
+from blockforge.plain_mlx import parts, primitives
+from blockforge.plain_mlx.copies import with_parameters
 
 PACKED = {"group_size": 32}
 
@@ -21,7 +21,7 @@ PACKED = {"group_size": 32}
 def any_length(request, monkeypatch):
     if request.param == "in parts":
         for policy in ("ON_CPU", "ON_GPU", "TRANSFORMED_ON_GPU"):
-            monkeypatch.setattr(chunking, policy, chunking.Policy(1, 4, 16))
+            monkeypatch.setattr(parts, policy, parts.Policy(1, 4, 16))
 
 
 def by_hand(block, x):
@@ -194,13 +194,13 @@ def test_a_broken_cpu_compiler_is_noticed_after_a_call_on_a_gpu(monkeypatch):
     def broken(*_arrays):
         raise RuntimeError("failed to compile")
 
-    step, x = Hidden("relu", gated=True, clamp=123.0), mx.ones(2)
-    mlx_primitives._fused.cache_clear()
+    step, x = ActivationStep("relu", gated=True, clamp=123.0), mx.ones(2)
+    primitives._fused.cache_clear()
     with monkeypatch.context() as on_gpu:
         on_gpu.setattr(mx, "default_device", lambda: mx.gpu)
         on_gpu.setattr(mx, "compile", lambda *_, **__: broken)
         with pytest.raises(RuntimeError):
-            mlx_primitives.elementwise(step, x, x)
+            primitives.elementwise(step, x, x)
         on_gpu.setattr(mx, "default_device", lambda: mx.cpu)
-        assert mlx_primitives.elementwise(step, x, x).tolist() == [1, 1]
-    mlx_primitives._fused.cache_clear()
+        assert primitives.elementwise(step, x, x).tolist() == [1, 1]
+    primitives._fused.cache_clear()

@@ -8,8 +8,8 @@ from mlx_lm.tuner.lora import LoRALinear
 from nn.support import PLAIN
 
 import blockforge as bf
-from blockforge.nn import chunking
-from blockforge.nn.random_state import draws_replace_the_key
+from blockforge.plain_mlx import parts
+from blockforge.plain_mlx.random_state import draws_replace_the_key
 
 
 @pytest.fixture(autouse=True)
@@ -46,7 +46,7 @@ def test_the_check_passes_inside_a_compiled_training_step():
 
 def test_a_gradient_in_parts_keeps_the_mask_of_the_forward_pass(key_that_stays, monkeypatch):
     for policy in ("ON_CPU", "TRANSFORMED_ON_GPU"):
-        monkeypatch.setattr(chunking, policy, chunking.Policy(1, 4, 16))
+        monkeypatch.setattr(parts, policy, parts.Policy(1, 4, 16))
     block, x = bf.build(PLAIN, dim=1, inner_dim=1, bias=False), mx.ones((40, 1))
     block.proj_out = LoRALinear.from_base(block.proj_out, r=1, dropout=0.5)
     block.apply(mx.ones_like)

@@ -11,13 +11,13 @@ from typing import Any
 
 import numpy as np
 
+from blockforge.cpu.kernels import pool
+from blockforge.cpu.kernels.compiler import WIDTH
+from blockforge.cpu.kernels.elementwise import TASK_FLOATS, backward_kernel, forward_kernel
+from blockforge.cpu.kernels.matmul import BLOCK_OUTPUTS, TILE, Format, dot_kernel, panel_kernel
+from blockforge.cpu.kernels.operands import ADD, READ, WRITE, Layer, Matrix, Tokens, copy_kernel
+from blockforge.cpu.kernels.vectors import FLOAT32
 from blockforge.errors import BlockforgeError
-from blockforge.kernels import pool
-from blockforge.kernels.compiler import WIDTH
-from blockforge.kernels.elementwise import TASK_FLOATS, backward_kernel, forward_kernel
-from blockforge.kernels.matmul import BLOCK_OUTPUTS, TILE, Format, dot_kernel, panel_kernel
-from blockforge.kernels.operands import ADD, READ, WRITE, Layer, Matrix, Tokens, copy_kernel
-from blockforge.kernels.vectors import FLOAT32
 
 _DOT_TASK_WEIGHTS = 2**18
 _CHUNK_FLOATS = 6 * 2**20

@@ -7,8 +7,8 @@ of x and out are the padded ones. A quantized weight is `scale * code + offset`.
 from functools import cache
 from typing import Any, NamedTuple
 
-from blockforge.kernels.compiler import WIDTH, compiled
-from blockforge.kernels.vectors import (
+from blockforge.cpu.kernels.compiler import WIDTH, compiled
+from blockforge.cpu.kernels.vectors import (
     FLOAT32,
     load,
     load_splat,

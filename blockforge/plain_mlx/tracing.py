@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from blockforge.backend import mx
-from blockforge.nn.assumptions import assumption
+from blockforge.plain_mlx.assumptions import assumption
 
 
 def in_transform() -> bool:

@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from blockforge.backend import mx
-from blockforge.nn.assumptions import assumption
+from blockforge.plain_mlx.assumptions import assumption
 
 
 def current_key() -> Any:

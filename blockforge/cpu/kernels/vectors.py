@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, register_model
 
-from blockforge.kernels.compiler import HAS_FLOAT16, WIDTH
+from blockforge.cpu.kernels.compiler import HAS_FLOAT16, WIDTH
 
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
 

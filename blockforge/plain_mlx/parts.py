@@ -5,10 +5,10 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from blockforge.backend import mx, nn, parameters_of, tree_flatten, tree_unflatten
-from blockforge.nn.copies import with_parameters
-from blockforge.nn.random_state import current_key, draws_replace_the_key
-from blockforge.nn.substitution import gradients_of, with_plain_derivatives
-from blockforge.nn.tracing import in_shapeless_trace, in_transform
+from blockforge.plain_mlx.copies import with_parameters
+from blockforge.plain_mlx.derivatives import gradients_of, with_plain_derivatives
+from blockforge.plain_mlx.random_state import current_key, draws_replace_the_key
+from blockforge.plain_mlx.tracing import in_shapeless_trace, in_transform
 
 # These packages' layers depend on nothing but their input and their parameters. Another layer may
 # use an array from elsewhere, whose gradient would be lost if the layer were run a second time.

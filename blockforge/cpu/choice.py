@@ -1,6 +1,5 @@
-"""Whether a call can run on the CPU kernels, and how it stays a differentiable MLX function."""
+"""Whether a call can run on the CPU kernels and, if not, why."""
 
-import copy
 import os
 import sys
 import warnings
@@ -12,10 +11,8 @@ from threading import current_thread, main_thread
 from typing import Any
 
 from blockforge.backend import mx, nn
-from blockforge.nn.copies import with_parameters
-from blockforge.nn.mlx_primitives import run_formula
-from blockforge.nn.substitution import with_plain_derivatives
-from blockforge.nn.tracing import (
+from blockforge.cpu.differentiable import run_differentiably
+from blockforge.plain_mlx.tracing import (
     evaluate_keeping_graph,
     evaluation_keeps_graphs,
     in_shapeless_trace,
@@ -72,49 +69,7 @@ def kernel_call(
     elif current_thread() is main_thread():
         return lambda: call.forward(x, list(weights.values()), experts)
     # A worker can't see whether the thread that waits for it is inside `mx.grad`.
-    return lambda: _differentiable(call, formula, layers, weights, x, experts)
-
-
-def _differentiable(
-    call: Any,
-    formula: Any,
-    layers: Sequence[nn.Module],
-    weights: dict[tuple[int, str], mx.array],
-    x: mx.array,
-    experts: mx.array | None,
-) -> mx.array:
-    layers = list(map(copy.copy, layers))  # the rules run later, and must not see later changes
-    floats = [key for key, array in weights.items() if array.dtype != mx.uint32]
-    trained = tuple(
-        (index, name)
-        for index, name in floats
-        if name in ("weight", "bias")
-        and nn.Module.trainable_parameter_filter(layers[index], name, weights[index, name])
-    )
-
-    def with_floats(arrays: Sequence[mx.array]) -> dict[tuple[int, str], mx.array]:
-        return weights | dict(zip(floats, arrays, strict=True))
-
-    def forward(x: mx.array, *arrays: mx.array) -> list[mx.array]:
-        return [call.forward(x, list(with_floats(arrays).values()), experts)]
-
-    def backward(x: mx.array, *arrays: mx.array) -> list[mx.array]:
-        current, cotangent = list(with_floats(arrays[:-1]).values()), arrays[-1]
-        gradients: list[mx.array] = call.backward(x, current, experts, cotangent, trained)
-        return gradients
-
-    def in_mlx(x: mx.array, *arrays: mx.array) -> list[mx.array]:
-        own: list[dict[str, mx.array]] = [{} for _ in layers]
-        for (index, name), array in with_floats(arrays).items():
-            own[index][name] = array
-        # MLX can't differentiate a quantized layer's scales for an input with one axis.
-        rows = x.reshape(-1, x.shape[-1])
-        y = run_formula(formula, list(map(with_parameters, layers, own)), rows, experts)
-        return [y.reshape(*x.shape[:-1], -1)]
-
-    arrays = [x, *(weights[key] for key in floats)]
-    fast = [0, *(position for position, key in enumerate(floats, 1) if key in trained)]
-    return with_plain_derivatives(forward, in_mlx, arrays, fast, backward, needs_values=True)[0]
+    return lambda: run_differentiably(call, formula, layers, weights, x, experts)
 
 
 @cache
@@ -130,7 +85,7 @@ def _load_kernels() -> Any:
         return reason
     if numba.config.DISABLE_JIT:
         return "NUMBA_DISABLE_JIT is set"
-    kernels = import_module("blockforge.nn.kernel_call")
+    kernels = import_module("blockforge.cpu.call")
     if not kernels.arrays_can_be_written():
         return "this release of MLX doesn't let the kernels write into its arrays"
     return kernels

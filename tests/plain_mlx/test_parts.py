@@ -5,17 +5,15 @@ from mlx_lm.tuner.lora import LoRALinear
 from nn.support import GATED, KINDS, PLAIN, assert_close
 
 import blockforge as bf
-from blockforge.nn import chunking
-from blockforge.nn.copies import with_parameters
+from blockforge.plain_mlx import parts
+from blockforge.plain_mlx.copies import with_parameters
 
 
 @pytest.fixture
 def in_parts(monkeypatch):
-    monkeypatch.setenv("BLOCKFORGE_KERNELS", "0")
-
     def start():
         for policy in ("ON_CPU", "ON_GPU", "TRANSFORMED_ON_GPU"):
-            monkeypatch.setattr(chunking, policy, chunking.Policy(1, 4, 16))
+            monkeypatch.setattr(parts, policy, parts.Policy(1, 4, 16))
 
     return start
 

@@ -6,7 +6,7 @@ from functools import cache, partial
 from typing import Any
 
 from blockforge.backend import mx
-from blockforge.nn.tracing import in_shapeless_trace, in_transform
+from blockforge.plain_mlx.tracing import in_shapeless_trace, in_transform
 
 # Below this many rows, sorting them by expert costs more than it saves.
 _SORT_FROM_ROWS = 64

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from blockforge.backend import mx
-from blockforge.nn.tracing import evaluate_keeping_graph
+from blockforge.plain_mlx.tracing import evaluate_keeping_graph
 
 Arrays = Sequence[mx.array]
 Function = Callable[..., list[mx.array]]

@@ -6,10 +6,10 @@ from contextvars import ContextVar
 from typing import Any, Protocol, TypeVar
 
 from blockforge.backend import mx, nn
-from blockforge.nn.accelerated import KERNEL_LAYERS, kernel_call
-from blockforge.nn.chunking import in_parts, parts_of
-from blockforge.nn.mlx_primitives import run_formula
-from blockforge.nn.tracing import in_transform
+from blockforge.cpu.choice import KERNEL_LAYERS, kernel_call
+from blockforge.plain_mlx.parts import in_parts, parts_of
+from blockforge.plain_mlx.primitives import run_formula
+from blockforge.plain_mlx.tracing import in_transform
 
 LayerType = TypeVar("LayerType", bound=type)
 # The module that made a call, and why the kernels did not take it, or None if they did.

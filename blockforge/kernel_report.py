@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 
 from blockforge.backend import mx, nn
+from blockforge.cpu.choice import TOO_SMALL
+from blockforge.dispatch import dry_run
 from blockforge.errors import BlockforgeError
-from blockforge.nn.accelerated import TOO_SMALL
-from blockforge.nn.dispatch import dry_run
-from blockforge.nn.random_state import current_key, rewind_to
+from blockforge.plain_mlx.random_state import current_key, rewind_to
 
 _MOST_NAMES = 4  # on one line
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from numba import types
 
-from blockforge.kernels import expressions
-from blockforge.kernels.compiler import WIDTH, WORDS, compiled
-from blockforge.kernels.expressions import Expression, gradient
-from blockforge.kernels.vectors import (
+from blockforge.cpu.kernels import expressions
+from blockforge.cpu.kernels.compiler import WIDTH, WORDS, compiled
+from blockforge.cpu.kernels.expressions import Expression, gradient
+from blockforge.cpu.kernels.vectors import (
     CONSTANT,
     FLOATS,
     INT,

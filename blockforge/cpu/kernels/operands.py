@@ -3,9 +3,9 @@
 from functools import cache
 from typing import Any, NamedTuple, Self
 
-from blockforge.kernels.compiler import compiled
-from blockforge.kernels.matmul import TILE, Format
-from blockforge.kernels.vectors import FLOAT32, read, read_integer, write
+from blockforge.cpu.kernels.compiler import compiled
+from blockforge.cpu.kernels.matmul import TILE, Format
+from blockforge.cpu.kernels.vectors import FLOAT32, read, read_integer, write
 
 
 class Matrix(NamedTuple):

@@ -16,8 +16,8 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 
-from blockforge.kernels.compiler import compiled
-from blockforge.kernels.vectors import INT, instruction, load_from, read_integer, write_integer
+from blockforge.cpu.kernels.compiler import compiled
+from blockforge.cpu.kernels.vectors import INT, instruction, load_from, read_integer, write_integer
 
 # A job is a kernel's address, the number of tasks, and the kernel's arguments.
 JOB_WORDS = 16

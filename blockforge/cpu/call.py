@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blockforge.backend import dtype_name, mx
+from blockforge.cpu.kernels.compiler import HAS_FLOAT16, WIDTH
+from blockforge.cpu.kernels.matmul import Format
+from blockforge.cpu.kernels.operands import Layer, Matrix
+from blockforge.cpu.kernels.program import GradientProgram, Program, address_of, buffer, chunks
+from blockforge.cpu.kernels.vectors import BFLOAT16, FLOAT16, FLOAT32
 from blockforge.errors import BlockforgeError
-from blockforge.kernels.compiler import HAS_FLOAT16, WIDTH
-from blockforge.kernels.matmul import Format
-from blockforge.kernels.operands import Layer, Matrix
-from blockforge.kernels.program import GradientProgram, Program, address_of, buffer, chunks
-from blockforge.kernels.vectors import BFLOAT16, FLOAT16, FLOAT32
-from blockforge.nn.assumptions import assumption
-from blockforge.nn.tracing import evaluate_keeping_graph, in_transform
+from blockforge.plain_mlx.assumptions import assumption
+from blockforge.plain_mlx.tracing import evaluate_keeping_graph, in_transform
 
 _DTYPES = {mx.float32: FLOAT32, mx.bfloat16: BFLOAT16} | (
     {mx.float16: FLOAT16} if HAS_FLOAT16 else {}

@@ -1,0 +1,1 @@
+"""The CPU kernels, and their bridge to MLX's arrays and transforms."""

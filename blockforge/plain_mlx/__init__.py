@@ -1,0 +1,1 @@
+"""What makes formulas fast and lean in plain MLX: fusing, running in parts, derivative rules."""
