@@ -1,7 +1,6 @@
 """Check every spec in these files and folders, and report all problems. Needs no MLX."""
 
 import os
-import re
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -11,7 +10,8 @@ from blockforge.cli.reports import FORMATS
 from blockforge.cli.terminal import counted, note, progress
 from blockforge.config.checking import ConfigFile
 from blockforge.config.diagnostics import ConfigError, Diagnostic
-from blockforge.config.source import SUFFIXES
+from blockforge.config.recognizing import mentions_spec
+from blockforge.config.source import SUFFIXES, ParseError, Source
 from blockforge.errors import BlockforgeError, Problem, UsageError
 from blockforge.spec import Spec
 
@@ -21,7 +21,6 @@ blockforge validate model.yaml --key model.mlp --strict --format github
 blockforge validate model.yaml --checkpoint ckpt/ --prefix model.layers.0.mlp"""
 
 _NOT_CONFIGS = ("node_modules", "site-packages", "__pycache__")
-_MENTIONS_A_SPEC = re.compile("ffn|preset|activation")
 
 CheckpointCheck = Callable[[Mapping[str, Spec]], Mapping[str, list[Problem]]]
 
@@ -82,11 +81,11 @@ class _Validation:
         return self._is_related[name]
 
     def _check(self, name: str, in_folder: bool) -> bool:
-        skips = self._args.skip_unrelated
+        must_hold_spec = not (in_folder or self._args.skip_unrelated)
         try:
-            file = ConfigFile(name, self._args.key)
+            file = ConfigFile(Source(name), self._args.key, must_hold_spec)
         except ConfigError as error:
-            if skips and not _may_hold_a_spec(name):
+            if isinstance(error, ParseError) and not (must_hold_spec or mentions_spec(error.text)):
                 return False
             self.diagnostics += error.diagnostics
             return True
@@ -97,7 +96,7 @@ class _Validation:
         self.specs += len(file.names)
         if file.names:
             return True
-        if not (in_folder or skips):
+        if must_hold_spec:
             self.diagnostics.append(file.no_spec())
             return True
         if not self._args.key and (stray := file.stray()):
@@ -119,13 +118,6 @@ def _config_files(folder: Path) -> Iterator[str]:
             is_file = os.path.isfile(file) or not os.path.exists(file)
             if name.lower().endswith(SUFFIXES) and name[0] != "." and is_file:
                 yield file
-
-
-def _may_hold_a_spec(file: str) -> bool:
-    """For a file that does not parse, such as a template."""
-    with open(file, encoding="latin-1") as stream:
-        pieces = iter(lambda: stream.read(2**20).replace("\0", ""), "")
-        return any(map(_MENTIONS_A_SPEC.search, pieces))
 
 
 def _checkpoint_check(args: Namespace) -> CheckpointCheck:

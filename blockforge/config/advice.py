@@ -1,11 +1,23 @@
 """What to write instead: the wording for wrong and missing fields and types."""
 
+from collections.abc import Collection
+from difflib import get_close_matches
+from functools import lru_cache
 from typing import Any
+from unicodedata import normalize
 
-from blockforge.errors import closest, shown, suggestion
-from blockforge.spec import SPEC_TYPES, GatedSpec, MoESpec, NormSpec, ResidualSpec
+from blockforge.errors import shown, suggestion
+from blockforge.spec import (
+    SPEC_TYPES,
+    GatedSpec,
+    GroupsSpec,
+    MoESpec,
+    NormSpec,
+    QuantizationSpec,
+    ResidualSpec,
+)
 from blockforge.spec.activations import ACTIVATIONS, gated_advice
-from blockforge.spec.model import Model
+from blockforge.spec.model import INNER_FIELDS, Model
 
 # What config.json files and other libraries call our fields.
 _OTHER_NAMES = {
@@ -20,7 +32,7 @@ _OTHER_NAMES = {
     "dropout": "dropout_rate hidden_dropout_prob",
     "dtype": "torch_dtype",
     "type": "kind",
-    "num_experts": "num_local_experts n_routed_experts moe_num_experts",
+    "num_experts": "experts num_local_experts n_routed_experts moe_num_experts",
     "top_k": "num_experts_per_tok moe_k k",
     "score": "scoring_func",
     "renormalize": "norm_topk_prob",
@@ -31,6 +43,13 @@ _OTHER_NAMES = {
     "count": "n_group",
 }
 _OUR_NAME = {other: ours for ours, others in _OTHER_NAMES.items() for other in others.split()}
+
+# The fields that hold a mapping with fields of its own, other than an inner spec.
+PARTS: dict[str, type[Model]] = {
+    "norm": NormSpec,
+    "groups": GroupsSpec,
+    "quantization": QuantizationSpec,
+}
 
 # Where a field goes that was written one level too high.
 _HOMES: dict[type[Model], dict[str, tuple[type[Model], ...]]] = {
@@ -51,22 +70,60 @@ _EXAMPLES = {
 }
 
 
-def unknown_field(key: Any, model: type[Model]) -> tuple[str, str | None]:
+def near_spelling(word: Any, names: Collection[str], cutoff: float = 0.8) -> str | None:
+    """The name that `word` is, or is a slip of the keyboard for.
+
+    Stricter than `closest`, as we act on the answer: `inner_norm` is no slip for `inner_dim`.
+    """
+    if not isinstance(word, str):
+        return None
+    return word if word in names else _near_spelling(word[:80], tuple(names), cutoff)
+
+
+@lru_cache(maxsize=4096)
+def _near_spelling(word: str, names: tuple[str, ...], cutoff: float) -> str | None:
+    word = normalize("NFKC", word).strip().lower()  # full-width letters look the same
+    # One wrong letter in four is still a slip, and so are the right letters in another order.
+    near = get_close_matches(word, names, n=1, cutoff=0.75 if len(word) == 4 else cutoff)
+    near = near or [name for name in names if sorted(name) == sorted(word)]
+    return near[0] if near else None
+
+
+def field_meant(key: Any, fields: Collection[str]) -> str | None:
+    """The field that a key stands for: itself, another library's name for it, or a slip."""
+    ours = _OUR_NAME.get(_normalized(key))
+    return ours if ours in fields else near_spelling(_normalized(key), fields)
+
+
+def _normalized(key: Any) -> str:
+    return str(key)[:80].strip().lower().replace("-", "_")
+
+
+def unknown_field(key: Any, value: Any, model: type[Model]) -> tuple[str, str | None]:
     """The message for a key that the model lacks, and the field that was probably meant."""
-    fields, word = model.field_names(), str(key)[:80].strip().lower()
-    word = _OUR_NAME.get(word, word)
-    start = f"no field {shown(key)}"
+    start, word = f"no field {shown(key)}", _OUR_NAME.get(_normalized(key), _normalized(key))
+    # A field that could not hold this kind of value is not the one that was meant.
+    fields = [name for name in model.field_names() if _could_hold(name, value)]
     if word in fields:
         return f"{start}; did you mean {word!r}?", word
     if ":" in word or "=" in word:
         return f"{start}; write `field: value`, with a space after the colon", None
-    for home, models in _HOMES.get(model, {}).items():
-        if any(word in inner.field_names() for inner in models):
-            return f"{start} here; {word!r} goes inside {home!r}", None
-    owners = [name for name, other in SPEC_TYPES.items() if word in other.field_names()]
-    if owners and model in SPEC_TYPES.values():
-        return f"{start} in this type of spec; {word!r} belongs to {' and '.join(owners)}", None
-    return f"{start}; {suggestion(word, fields)}", closest(word, fields)
+    if word not in model.field_names():
+        for home, models in _HOMES.get(model, {}).items():
+            if any(word in inner.field_names() for inner in models):
+                return f"{start} here; {word!r} goes inside {home!r}", None
+        owners = [name for name, other in SPEC_TYPES.items() if word in other.field_names()]
+        if owners and model in SPEC_TYPES.values():
+            return f"{start} in this type of spec; {word!r} belongs to {' and '.join(owners)}", None
+    if meant := field_meant(key, fields):
+        return f"{start}; did you mean {meant!r}?", meant
+    return f"{start}; choose from {', '.join(model.field_names())}", None
+
+
+def _could_hold(field: str, value: Any) -> bool:
+    if field in INNER_FIELDS:
+        return not isinstance(value, int | float)
+    return value is None or isinstance(value, dict) == (field in (*PARTS, "overrides"))
 
 
 def missing_field(name: str) -> str:

@@ -10,10 +10,10 @@ from blockforge.config.parse import check_spec
 from blockforge.config.references import References
 from blockforge.config.source import Source
 from blockforge.config.tree import Unresolved
-from blockforge.errors import KeyPath, Problem, closest, dotted, shown
-from blockforge.spec import SPEC_TYPES, Spec
+from blockforge.errors import KeyPath, Problem, closest, dotted, listed, shown
+from blockforge.spec import Spec
 
-_NAMES_LISTED = 12
+_TAKEN_FOR_HOSTS = "this is no type or preset of ours, so it is taken for the host's own value"
 
 
 class Entry(NamedTuple):
@@ -27,14 +27,27 @@ class Entry(NamedTuple):
 class ConfigFile:
     """The specs of a file, by name: those at `key`, or without one, all in the usual places."""
 
-    def __init__(self, file: str, key: str | None = None) -> None:
-        self.source, self.key = Source(file), key
-        self.usual = _named(self._search(finding.find_specs))
+    def __init__(self, source: Source, key: str | None = None, must_hold_spec: bool = True) -> None:
+        self.source, self.key = source, key
+        candidates = self._search(finding.find_candidates)
+        specs = [one for one in candidates if finding.is_spec(one.data, one.path)]
+        self._doubtful: list[Entry] = []
+        if specs:
+            found = {id(one) for one in specs}
+            others = (one for one in candidates if id(one) not in found and one.path)
+            self._doubtful = [one for one in others if finding.has_form_of_spec(one.data)]
+        elif must_hold_spec:
+            specs = candidates  # their errors say more than "no spec" would
+        self.usual = _named(specs)
         self.entries = self._at(key) if key else self.usual
 
     def check(self, /, **overrides: Any) -> tuple[dict[str, Spec], list[Diagnostic]]:
         """The valid specs, and all problems in the order of the file."""
         specs, diagnostics = {}, list(self._duplicates())
+        for document, path, data in () if self.key else self._doubtful:
+            reason = data.reason if isinstance(data, Unresolved) else _TAKEN_FOR_HOSTS
+            problem = Problem(path, "unresolved", f"not checked: {reason}", "warning")
+            diagnostics.append(self._diagnostic(document, problem))
         checked: dict[int, Spec | None] = {}  # an aliased spec is checked and reported once
         for name, (_, path, data) in self.entries.items():
             problems: list[Problem] = []
@@ -70,7 +83,7 @@ class ConfigFile:
             return self.stray() or self.source.diagnostic(problem)
         near = closest(self.key, list(self.usual)[:1000])
         advice = f"; did you mean {near!r}?" if near else ""
-        advice = advice or (f"; the file has {listed(list(self.usual))}" if self.usual else "")
+        advice = advice or (f"; the file has {listed_keys(self.usual)}" if self.usual else "")
         return self.source.diagnostic(
             Problem((), "no-spec", f"no spec at {shown(self.key)}{advice}")
         )
@@ -78,9 +91,8 @@ class ConfigFile:
     def stray(self) -> Diagnostic | None:
         """The error for something that looks like a spec but is not where specs are looked for."""
         for number, document in enumerate(self.source.documents):
-            for path in finding.strays(document):
+            for path in finding.find_misplaced(document, (), set()):
                 advice = "rename its key to `ffn` or `..._ffn`, or name it with --key or key="
-                advice = advice if path else f"give it a `type`: {', '.join(SPEC_TYPES)}"
                 message = f"no spec in this file, though this looks like one; {advice}"
                 return self._diagnostic(number, Problem(path, "no-spec", message))
         return None
@@ -92,7 +104,7 @@ class ConfigFile:
             references = References(document)
             for path, data in find(document):
                 data = references.resolved(data, path) if may_refer else data
-                if not finding.is_hosts_own(data):
+                if not finding.is_flag_or_number(data):
                     found.append(Entry(number, path, data))
         return found
 
@@ -125,9 +137,8 @@ class ConfigFile:
         return self.source.diagnostic(problem, self.source.span_of(document, problem))
 
 
-def listed(names: list[str]) -> str:
-    more = f" and {len(names) - _NAMES_LISTED:,} more" if len(names) > _NAMES_LISTED else ""
-    return ", ".join(shown(name) for name in names[:_NAMES_LISTED]) + more
+def listed_keys(names: Iterable[str]) -> str:
+    return listed([repr(name) for name in names], limit=12)
 
 
 def _named(entries: list[Entry]) -> dict[str, Entry]:

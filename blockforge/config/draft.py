@@ -9,10 +9,11 @@ from numbers import Real
 from typing import Any
 
 from blockforge.config import advice
-from blockforge.config.tree import Unresolved
+from blockforge.config.advice import PARTS
+from blockforge.config.tree import Unresolved, entries
 from blockforge.errors import KeyPath, Problem, SpecError, closest, shown
 from blockforge.presets import all_presets, find_preset
-from blockforge.spec import SPEC_TYPES, BlockSpec, GroupsSpec, NormSpec, QuantizationSpec
+from blockforge.spec import SPEC_TYPES, BlockSpec
 from blockforge.spec.activations import gated_advice
 from blockforge.spec.model import INNER_FIELDS, Model
 from blockforge.spec.overrides import overridden
@@ -25,11 +26,6 @@ INNER_TYPES = {
     "ffn": ("plain", "gated", "moe"),
     "expert": ("plain", "gated"),
     "shared": ("plain", "gated"),
-}
-PARTS: dict[str, type[Model]] = {
-    "norm": NormSpec,
-    "groups": GroupsSpec,
-    "quantization": QuantizationSpec,
 }
 
 
@@ -62,6 +58,9 @@ class Draft:
                 self._reported.add((*path, key))
 
     def _block(self, written: Any, path: KeyPath, allowed: tuple[str, ...]) -> Data | None:
+        if isinstance(written, Unresolved):
+            self._note(Problem(path, "unresolved", written.reason))
+            return None
         if not isinstance(written, dict):
             message = f"expected a spec's fields or a preset name, not {shown(written)}"
             self._note(Problem(path, "wrong-type", message))
@@ -93,8 +92,8 @@ class Draft:
 
     def _mend_tag(self, data: Data, path: KeyPath) -> None:
         for key in list(data):
-            meant = "type" if key == "kind" else closest(key, ("type", "preset"))
-            if meant and key not in (meant, "dtype"):
+            meant = advice.field_meant(key, ("type", "preset", "dtype"))
+            if meant in ("type", "preset") and key != meant:
                 message = f"no field {shown(key)}; did you mean {meant!r}?"
                 self._rename(data, path, key, meant, message)
 
@@ -122,7 +121,7 @@ class Draft:
     def _fields(self, data: Data, path: KeyPath, model: type[Model], is_whole: bool = True) -> None:
         fields = model.field_names()
         for key in [key for key in data if key not in fields]:
-            message, meant = advice.unknown_field(key, model)
+            message, meant = advice.unknown_field(key, data[key], model)
             self._rename(data, path, key, meant, message)
         for name, is_required in fields.items():
             value = data.get(name)
@@ -138,7 +137,7 @@ class Draft:
             elif name == "overrides" and isinstance(value, Mapping):
                 data[name] = {
                     key: self._settings(settings, (*path, name, key))
-                    for key, settings in _entries(value).items()
+                    for key, settings in entries(value)
                     if settings is not None
                 }
             elif name in ("mult", "multiple_of") and data.get("inner_dim") is not None:
@@ -147,7 +146,7 @@ class Draft:
 
     def _settings(self, settings: Any, path: KeyPath) -> Any:
         if isinstance(settings, Mapping):
-            settings = _entries(settings)
+            settings = dict(entries(settings))
             self._fields(settings, path, QuantizationSettings)
         return settings
 
@@ -170,24 +169,12 @@ def as_written(source: Any, depth: int = 0) -> Any:
     if depth > len(SPEC_TYPES):
         message = "specs nest past the limit of 3 (residual, moe, expert); does one contain itself?"
         raise SpecError(Problem((), "limit", message))
-    data = _entries(source)
+    data = dict(entries(source))
     for key, value in data.items():
         if key in INNER_FIELDS:
             data[key] = as_written(value, depth + 1)
         elif key in PARTS and isinstance(value, Mapping):
-            data[key] = _entries(value)
-    return data
-
-
-def _entries(source: Mapping[Any, Any]) -> Data:
-    if isinstance(source, dict):
-        return dict(source)
-    data = {}
-    for key in source:
-        try:
-            data[key] = source[key]
-        except Exception as error:  # OmegaConf's own, for `???` or a broken `${...}`
-            data[key] = Unresolved(str(error).partition("\n")[0])
+            data[key] = dict(entries(value))
     return data
 
 

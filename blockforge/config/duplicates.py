@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from blockforge.config.finding import find_specs, in_host
+from blockforge.config.finding import find_candidates, is_spec, under_spec_keys
 from blockforge.config.tree import Duplicate, MapNode, Node, entries
 from blockforge.errors import KeyPath
 
@@ -25,8 +25,8 @@ def duplicates_around(
     """Those in a host that lie on one of the `ways` to a spec or, with `hidden`, replace a spec."""
     for duplicate in getattr(node, "duplicates", ()):
         replaced = {duplicate.key: duplicate.value}
-        lost = in_host(replaced, ()) if path else find_specs(replaced)
-        if (*path, duplicate.key) in ways or (hidden and any(lost)):
+        lost = under_spec_keys(replaced, path) if path else find_candidates(replaced)
+        if (*path, duplicate.key) in ways or (hidden and any(is_spec(one, at) for at, one in lost)):
             yield path, node, duplicate
     for key, value in entries(node):
         if isinstance(value, Node):

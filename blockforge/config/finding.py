@@ -1,126 +1,138 @@
-"""Where the specs are in a document: at its top, under `ffn` keys, or where a key says."""
+"""Where the specs are in a document: at its top, under `ffn` keys, or at a given key."""
 
 from collections.abc import Iterator
-from difflib import SequenceMatcher
 from typing import Any
-from unicodedata import normalize
 
-from blockforge.config.tree import Node, entries
+from blockforge.config.advice import field_meant, near_spelling
+from blockforge.config.builder import MAX_DEPTH
+from blockforge.config.recognizing import (
+    FIELDS,
+    is_our_norm,
+    is_preset,
+    is_spec_key,
+    resembles_preset,
+    resembles_spec,
+    type_meant,
+)
+from blockforge.config.tree import Node, Unresolved, entries, is_list
 from blockforge.errors import KeyPath
-from blockforge.presets import all_presets
 from blockforge.spec import SPEC_TYPES
 from blockforge.spec.activations import gated_advice
 from blockforge.spec.scalars import is_number, lower_case
 
-SPEC_KEY_PATTERN = "(^|_)ffn$"
 FLAG_WORDS = ("true", "false", "yes", "no", "on", "off")
 
 Found = Iterator[tuple[KeyPath, Any]]
 
 
-def find_specs(document: Any) -> Found:
-    if is_spec_file(document):
-        yield (), document
-    elif not _is_json_schema(document):
-        yield from in_host(document, ())
-
-
-def is_spec_file(document: Any) -> bool:
-    """A near spelling counts, or a residual spec would pass as a host with a bare `ffn`."""
+def find_candidates(document: Any) -> Found:
+    """The values in the usual places for a spec. Some of them may be the host's own."""
     if not isinstance(document, dict):
-        return False
-    if "preset" in document:
-        return True
-    word = document.get("type")
-    if _is_type(word) or any(_is_near(word, name, 0.8) for name in SPEC_TYPES):
-        return True
-    is_likely = _lacks_only_its_type(document) if word is None else gated_advice(word) is not None
-    # These are mistakes in a spec, unless the file reads well as a host and not as a residual.
-    norm = document.get("norm")
-    has_our_norm = isinstance(norm, dict) and "eps" in norm
-    return is_likely and (has_our_norm or not any(in_host(document, ())))
+        yield from under_spec_keys(document, ())
+    elif "json-schema.org" not in str(document.get("$schema"))[:40]:  # ours has `ffn` properties
+        found = list(under_spec_keys(document, ()))
+        is_one_spec = _is_spec_with_inner_ffn(document) if found else _may_be_spec(document)
+        yield from [((), document)] if is_one_spec else found
 
 
-def _lacks_only_its_type(document: dict[str, Any]) -> bool:
-    """Whether `type` is misspelt, or is left out beside nothing but a spec's fields."""
-    keys = (key for key, value in document.items() if _is_type(value))
-    return any(key == "kind" or _is_near(key, "type", 0.75) for key in keys) or (
-        bool(document.keys() & {"activation", "expert", "norm"})
-        and len(document) > 1
-        and any(document.keys() <= model.field_names().keys() for model in SPEC_TYPES.values())
+def _may_be_spec(document: dict[str, Any]) -> bool:
+    return (
+        "preset" in document
+        or bool(type_meant(document.get("type")) or gated_advice(document.get("type")))
+        or ("activation" in document and document.keys() <= set(FIELDS))
+        or resembles_spec(document, is_under_spec_key=False)
     )
 
 
-def in_host(node: Any, path: KeyPath) -> Found:
+def _is_spec_with_inner_ffn(document: dict[str, Any]) -> bool:
+    """A host has an `ffn` key too, and a misspelt residual spec must not load as its bare FFN."""
+    word = document.get("type")
+    if type_meant(word) or resembles_preset(document.get("preset")):
+        return resembles_spec(document, is_under_spec_key=False)
+    if not any(is_our_norm(document[key]) for key in document if near_spelling(key, ["norm"])):
+        return False
+    if word is not None:
+        return gated_advice(word) is not None
+    return document.keys() <= SPEC_TYPES["residual"].field_names().keys() or any(
+        field_meant(key, ["type"]) and type_meant(value) for key, value in document.items()
+    )
+
+
+def under_spec_keys(node: Any, path: KeyPath) -> Found:
     for key, value in entries(node):
-        if isinstance(key, str) and is_spec_key(key):
-            yield from _at_spec_key(value, (*path, key))
-        elif isinstance(value, Node):
-            yield from in_host(value, (*path, key))
+        if is_spec_key(key):
+            yield from _candidates_in(value, (*path, key))
+        elif isinstance(value, Node) and not (key == "defaults" and _is_hydra_defaults(value)):
+            yield from under_spec_keys(value, (*path, key))
 
 
-def is_spec_key(key: str) -> bool:
-    return f"_{key.strip()}".endswith("_ffn")
+def _is_hydra_defaults(value: Node) -> bool:
+    """In Hydra's `defaults: [{ffn: wide}]`, `wide` names a file, unless it is a preset."""
+    found = [one for _, one in under_spec_keys(value, ())] if isinstance(value, list) else [None]
+    return all(isinstance(one, str) and not is_preset(one) for one in found)
 
 
-def _at_spec_key(value: Any, path: KeyPath) -> Found:
-    if isinstance(value, list):
-        for index, item in enumerate(value):
-            yield from _at_spec_key(item, (*path, index))
-    elif isinstance(value, dict) and "_target_" in value and not value.keys() & {"type", "preset"}:
-        yield from in_host(value, path)  # a call that Hydra makes
-    elif not is_hosts_own(value):
+def _candidates_in(value: Any, path: KeyPath) -> Found:
+    """The value in a spec's place, or each item of a list there."""
+    if isinstance(value, dict) and "_target_" in value and not value.keys() & {"type", "preset"}:
+        yield from under_spec_keys(value, path)  # a call that Hydra makes
+    elif is_list(value) and len(path) <= MAX_DEPTH:  # a caller's list may contain itself
+        for index, item in entries(value):
+            yield from _candidates_in(item, (*path, index))
+    elif not is_flag_or_number(value):
         yield path, value
 
 
-def is_hosts_own(value: Any) -> bool:
-    """Whether a value under an `ffn` key is a flag, a number or unset, and so no spec."""
+def is_flag_or_number(value: Any) -> bool:
+    """Such a value under an `ffn` key is the host's own, as is an unset one."""
     if isinstance(value, str):
         return is_number(value) or value.lower() in FLAG_WORDS
     return value is None or isinstance(value, int | float)
 
 
+def is_spec(candidate: Any, path: KeyPath) -> bool:
+    """Whether a candidate is a spec, valid or not, or holds one a level too deep."""
+    return resembles_spec(candidate, is_under_spec_key=bool(path)) or (
+        bool(path) and any(find_misplaced(candidate, path, set()))
+    )
+
+
+def has_form_of_spec(candidate: Any) -> bool:
+    """Whether a candidate that `is_spec` rejects could still be a badly mistaken spec."""
+    if isinstance(candidate, dict):
+        return bool(candidate.keys() & {"type", "preset"}) or candidate.keys() <= set(FIELDS)
+    return isinstance(candidate, str | Unresolved)
+
+
 def at_key(node: Any, key: str, path: KeyPath = ()) -> Found:
-    """The specs at a dotted key, in which `*` stands for any one key or index."""
+    """The candidates at a dotted key, in which `*` stands for any one key or index."""
     head, _, tail = key.partition(".")
     for name, value in entries(node):
-        if key in ("*", str(name)):
-            yield from _at_spec_key(value, (*path, name))
-        elif head == "*" or key.startswith(f"{name}."):
-            rest = tail if head == "*" else key.removeprefix(f"{name}.")
-            yield from at_key(value, rest, (*path, name))
+        from_end = str(name - len(node)) if is_list(node) else None
+        if key in ("*", str(name), from_end):
+            yield from _candidates_in(value, (*path, name))
+        elif tail and head in ("*", from_end):
+            yield from at_key(value, tail, (*path, name))
+        elif key.startswith(f"{name}."):
+            yield from at_key(value, key.removeprefix(f"{name}."), (*path, name))
 
 
-def strays(node: Any, path: KeyPath = ()) -> Iterator[KeyPath]:
-    """Mappings that look like specs, wherever they are."""
-    if isinstance(node, dict) and _looks_like_spec(node, is_top=not path):
-        yield path
-        return
+def find_misplaced(node: Any, path: KeyPath, seen: set[int]) -> Iterator[KeyPath]:
+    """The paths of what are clearly specs, under any key."""
+    seen.add(id(node))  # aliases and references can lead to one node very many times
     for key, value in entries(node):
-        if isinstance(value, Node):
-            yield from strays(value, (*path, key))
+        if _is_clearly_spec(key, value):
+            yield (*path, key)
+        elif isinstance(value, Node) and id(value) not in seen:
+            yield from find_misplaced(value, (*path, key), seen)
 
 
-def _looks_like_spec(node: dict[str, Any], is_top: bool) -> bool:
-    if isinstance(name := node.get("preset"), str):
-        return lower_case(name) in all_presets()
-    if _is_type(node.get("type")):
-        return bool(node.keys() & {"activation", "expert"})
-    return is_top and {"activation", "inner_dim"} <= node.keys()
-
-
-def _is_type(word: Any) -> bool:
-    return isinstance(word, str) and lower_case(word) in SPEC_TYPES
-
-
-def _is_near(word: Any, name: str, cutoff: float) -> bool:
-    """Stricter than a suggestion needs to be: `type: model` is a host's own, not `moe`."""
-    if not isinstance(word, str) or abs(len(word.strip()) - len(name)) > 2:
-        return False
-    word = normalize("NFKC", lower_case(word))  # full-width letters look the same
-    return SequenceMatcher(None, word, name).ratio() >= cutoff
-
-
-def _is_json_schema(document: Any) -> bool:
-    """A schema names `ffn` among its properties, as ours does."""
-    return isinstance(document, dict) and "json-schema.org" in str(document.get("$schema"))[:40]
+def _is_clearly_spec(key: Any, value: Any) -> bool:
+    if isinstance(value, dict):
+        has_tag = is_preset(value.get("preset")) or (
+            lower_case(value.get("type")) in tuple(SPEC_TYPES)
+            and bool(value.keys() & {"activation", "expert", "inner_dim"})
+        )
+        return has_tag and 2 * len(value.keys() & FIELDS) > len(value)
+    # `name: t5-small` is common, so a preset's name counts only under a key such as `fnn`.
+    return is_preset(value) and bool(near_spelling(str(key).rpartition("_")[2], ["ffn"], 0.65))

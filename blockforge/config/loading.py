@@ -5,11 +5,12 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from blockforge.config.checking import ConfigFile, listed
+from blockforge.config.checking import ConfigFile, listed_keys
 from blockforge.config.diagnostics import ConfigError
+from blockforge.config.finding import at_key
 from blockforge.config.parse import parse_spec
-from blockforge.config.source import SUFFIXES
-from blockforge.errors import BlockforgeError, SpecError, UsageError, printable, shown
+from blockforge.config.source import SUFFIXES, Source
+from blockforge.errors import BlockforgeError, SpecError, UsageError, dotted, printable, shown
 from blockforge.presets import find_preset
 from blockforge.spec import Spec
 
@@ -24,9 +25,8 @@ def load_specs(path: StrPath, key: str | None = None) -> dict[str, Spec]:
 def load_spec(path: StrPath, /, key: str | None = None, **overrides: Any) -> Spec:
     """The one spec of a YAML or JSON file, or the one at `key`, with keywords laid over it."""
     file = _open(path, key)
-    if len(names := file.names) > 1:
-        message = f"{file.source.file} has {len(names):,} specs; pick one with key= or --key"
-        raise UsageError(printable(f"{message}: {listed(names)}"))
+    names = file.names
+    _refuse_several(file.source.file, names)
     return _checked(file, overrides)[names[0] if names else ""]
 
 
@@ -36,10 +36,23 @@ def resolve_spec(source: Any, /, key: str | None = None, **overrides: Any) -> Sp
         return load_spec(source, key, **overrides)
     if not key:
         return parse_spec(source, **overrides)
+    if not isinstance(source, Mapping):
+        raise UsageError(f"a key picks a spec in a file or a mapping, not in {shown(source)}")
+    found = list(at_key(source, str(key)))
+    if not found:
+        raise BlockforgeError(f"no spec at {shown(key)} in this mapping")
+    _refuse_several("this mapping", [dotted(path) for path, _ in found])
+    path, data = found[0]
     try:
-        return parse_spec(_at_key(source, key), **overrides)
+        return parse_spec(data, **overrides)
     except SpecError as error:
-        raise SpecError(*(problem.under(key) for problem in error.problems)) from None
+        raise SpecError(*(problem.under(*path) for problem in error.problems)) from None
+
+
+def _refuse_several(holder: str, names: list[str]) -> None:
+    if len(names) > 1:
+        message = f"{holder} has {len(names):,} specs; pick one with key= or --key"
+        raise UsageError(printable(f"{message}: {listed_keys(names)}"))
 
 
 def _names_a_file(text: str) -> bool:
@@ -55,18 +68,6 @@ def _names_a_file(text: str) -> bool:
     return False
 
 
-def _at_key(source: Any, key: str) -> Any:
-    if not isinstance(source, Mapping):
-        raise UsageError(f"a key picks a spec in a file or a mapping, not in {shown(source)}")
-    try:
-        for step in str(key).split("."):
-            is_name = isinstance(source, Mapping) and step in source
-            source = source[step if is_name else int(step)]
-    except Exception:  # each kind of container has errors of its own
-        raise BlockforgeError(f"no spec at {shown(key)} in this mapping") from None
-    return source
-
-
 def _open(path: StrPath, key: str | None) -> ConfigFile:
     if not isinstance(path, str | os.PathLike) or not isinstance(key, str | None):
         raise UsageError(f"expected a path and a dotted key, not {shown(path)} and {shown(key)}")
@@ -80,7 +81,7 @@ def _open(path: StrPath, key: str | None) -> ConfigFile:
         raise UsageError(f"no file {file!r}{advice if is_hub_id else ''}")
     if file.endswith(".safetensors"):
         raise UsageError(f"{file!r} holds weights, not a spec; pass it as --weights, or to load()")
-    return ConfigFile(file, key)
+    return ConfigFile(Source(file), key)
 
 
 def _checked(file: ConfigFile, overrides: Mapping[str, Any]) -> dict[str, Spec]:

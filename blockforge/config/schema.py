@@ -8,8 +8,10 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from blockforge.config.draft import INNER_TYPES, PARTS
-from blockforge.config.finding import FLAG_WORDS, SPEC_KEY_PATTERN
+from blockforge.config.advice import PARTS
+from blockforge.config.draft import INNER_TYPES
+from blockforge.config.finding import FLAG_WORDS
+from blockforge.config.recognizing import FIELDS, MAIN_FIELD, preset_families
 from blockforge.presets import list_presets
 from blockforge.spec import SPEC_TYPES
 from blockforge.spec.activations import ACTIVATIONS, SPELLINGS
@@ -25,12 +27,15 @@ _PRESET_DESCRIPTION = "A released model's FFN. Other fields beside it override i
 
 def file_schema() -> Schema:
     """A spec, or a host config with specs under `ffn` keys."""
-    has_our_type = _has("type", _choice(SPEC_TYPES, refers=False))
+    has_our_preset = _has("preset", {"type": "string", "pattern": _any_case(preset_families())})
+    has_our_type = _has("type", _choice(SPEC_TYPES, refers=False)) | {
+        "anyOf": [_only_our_fields(), *_requires_any(dict.fromkeys(MAIN_FIELD.values()))]
+    }
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "blockforge",
         "description": "A feed-forward block's spec, or a model config that holds some.",
-        "if": {"type": "object", "anyOf": [{"required": ["preset"]}, has_our_type]},
+        "if": {"type": "object", "anyOf": [has_our_preset, has_our_type]},
         "then": _ref("spec"),
         "else": _ref("host"),
         "definitions": _host_definitions() | _spec_definitions(),
@@ -54,11 +59,13 @@ def inlined_spec_schema() -> Schema:
 
 
 def _host_definitions() -> dict[str, Schema]:
-    is_hydra_call = {"required": ["_target_"], "properties": {"type": False, "preset": False}}
+    has_form_of_spec = {"anyOf": [_only_our_fields(), *_requires_any(["type", "preset"])]}
     is_hosts_text = f"^\\s*({NUMBER_PATTERN}|{_any_case(FLAG_WORDS)}|\\?\\?\\?)\\s*$|\\$\\{{"
+    hydra_defaults = {"if": {"type": "array"}, "else": _ref("host")}
     return {
         "host": {
-            "patternProperties": {SPEC_KEY_PATTERN: _ref("slot")},
+            "patternProperties": {"(^|_)ffn$": _ref("slot")},
+            "properties": {"defaults": _described(hydra_defaults, "Hydra's list, or any value.")},
             "additionalProperties": _ref("host"),
             "items": _ref("host"),
         },
@@ -69,9 +76,17 @@ def _host_definitions() -> dict[str, Schema]:
                 "type": ["object", "string"],
                 "not": {"type": "string", "pattern": is_hosts_text},
             },
-            "then": {"if": {"type": "object", **is_hydra_call}, "else": _ref("spec")},
+            "then": {"if": has_form_of_spec, "then": _ref("spec")},
         },
     }
+
+
+def _only_our_fields() -> Schema:
+    return {"propertyNames": {"enum": [*FIELDS, "$schema"]}}
+
+
+def _requires_any(names: Iterable[str]) -> list[Schema]:
+    return [{"required": [name]} for name in names]
 
 
 def _spec_definitions() -> dict[str, Schema]:

@@ -17,6 +17,12 @@ _LINE_END = re.compile(r"\n|\r(?!\n)")
 _EXCERPT_WIDTH = 100  # of each part, as a whole JSON file may be one line
 
 
+class ParseError(ConfigError):
+    """A file that was opened, but is not YAML or JSON within the limits."""
+
+    text = ""  # as much of it as could be read
+
+
 class Source:
     """Raises ConfigError if the file can't be read."""
 
@@ -30,8 +36,13 @@ class Source:
             self.documents: ListNode = read(self.text)
         except Unreadable as error:
             problem = Problem((), error.rule, str(error))
-            span = (error.offset, error.offset + 1)
-            raise ConfigError(self.diagnostic(problem, span)) from None
+            span = None if error.offset is None else (error.offset, error.offset + 1)
+            diagnostic = self.diagnostic(problem, span)
+            if isinstance(error.__context__, OSError):
+                raise ConfigError(diagnostic) from None
+            failure = ParseError(diagnostic)
+            failure.text = self.text
+            raise failure from None
 
     def _read(self) -> None:
         try:
@@ -41,15 +52,17 @@ class Source:
                 data += stream.read(MAX_FILE_BYTES) if len(data) == 2**16 else b""
         except OSError as error:
             raise Unreadable("unreadable", error.strerror or str(error)) from None
+        encoding = json.detect_encoding(data)
+        self.text = data.decode(encoding, "replace")
         if len(data) > MAX_FILE_BYTES:
             raise Unreadable("limit", f"the file is past the limit of {MAX_FILE_BYTES >> 20} MiB")
         try:
-            self.text = data.decode(json.detect_encoding(data))
+            data.decode(encoding)
         except UnicodeDecodeError as error:
-            self.text = error.object[: error.start].decode(error.encoding, "replace")
+            offset = len(error.object[: error.start].decode(error.encoding).removeprefix("\ufeff"))
             byte = f"0x{error.object[error.start]:02x}"
             message = f"byte {byte} is not valid {error.encoding.upper()}; save the file as UTF-8"
-            raise Unreadable("unreadable", message, len(self.text)) from None
+            raise Unreadable("unreadable", message, offset) from None
 
     def position(self, offset: int) -> tuple[int, int]:
         """The line and the column, both from 1."""

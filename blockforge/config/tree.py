@@ -1,6 +1,6 @@
 """A file's data as dicts and lists that remember where each entry was written."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,7 +13,7 @@ Place = tuple[int, int, int, int]  # the span of an entry's key, then that of it
 class Unreadable(Exception):
     """Why a file can't be read any further, and where."""
 
-    def __init__(self, rule: str, message: str, offset: int = 0) -> None:
+    def __init__(self, rule: str, message: str, offset: int | None = None) -> None:
         super().__init__(message)
         self.rule, self.offset = rule, offset
 
@@ -56,10 +56,25 @@ class ListNode(list[Any]):
 Node = MapNode | ListNode
 
 
+def is_list(value: Any) -> bool:
+    return isinstance(value, Sequence) and not isinstance(value, str | bytes)
+
+
 def entries(node: Any) -> Iterator[tuple[Any, Any]]:
+    """The keys and values of any mapping, the indices and items of any list, and else nothing."""
     if isinstance(node, dict):
         return iter(node.items())
-    return enumerate(node if isinstance(node, list) else ())
+    if isinstance(node, list):
+        return enumerate(node)
+    keys = node if isinstance(node, Mapping) else range(len(node) if is_list(node) else 0)
+    return ((key, _value_at(node, key)) for key in keys)
+
+
+def _value_at(node: Any, key: Any) -> Any:
+    try:
+        return node[key]
+    except Exception as error:  # OmegaConf's own, for `???` or a broken `${...}`
+        return Unresolved(str(error).partition("\n")[0])
 
 
 def span_at(node: Any, path: KeyPath, of_key: bool = False) -> Span | None:

@@ -52,7 +52,7 @@ def test_warnings_fail_only_with_strict(tmp_path):
 
 
 def test_a_folder_is_checked_to_the_end_and_each_file_once(tmp_path):
-    files = {"a.yaml": "[", "b/c.yml": BAD, "b/d.json": '{"ffn": "x"}', "other.yaml": "a: 1"}
+    files = {"a.yaml": "ffn: [", "b/c.yml": BAD, "b/d.json": '{"ffn": "t5"}', "other.yaml": "a: 1"}
     files |= {".hidden/e.yaml": BAD, "node_modules/f.yaml": BAD, "notes.txt": BAD}
     for name, text in files.items():
         write(tmp_path, text, name)

@@ -69,14 +69,14 @@ def test_a_key_names_another_place(tmp_path):
         ("use_ffn: true", None, "no spec in this file"),
         ("ffn: !include a.yaml", None, "no spec in this file"),
         (f"a: 1\nmlp: {FLOW}", None, ":2:1: error[no-spec] mlp: no spec in this file, though this"),
-        ("name: a\nactivation: silu\ninner_dim: 4", None, "give it a `type`"),
+        ("name: a\nactivation: silu\ninner_dim: 4", None, "'type' or 'preset' is required"),
         (f"encoder: {{ffn: {FLOW}}}", "encodr.ffn", "did you mean 'encoder.ffn'?"),
         (f"ffn: {FLOW}\nmlp: 4", "mlp", "no spec at 'mlp'; the file has 'ffn'"),
         ('{$schema: "http://json-schema.org/draft-07/schema#", ffn: {}}', None, "no spec in"),
     ],
 )
 def test_a_file_with_no_spec_is_an_error(tmp_path, text, key, message):
-    assert message in str(diagnostics_of(write(tmp_path, text), key)[-1])
+    assert any(message in str(one) for one in diagnostics_of(write(tmp_path, text), key))
 
 
 def test_a_models_config_json_is_sent_to_import(tmp_path):

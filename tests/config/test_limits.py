@@ -50,7 +50,7 @@ def test_input_past_a_limit_is_refused_by_name_in_1_gib(tmp_path):
         if sys.platform == "linux":
             resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30))
 
-    status, out, _ = cli_process("validate", ".", cwd=tmp_path, preexec_fn=cap)
+    status, out, _ = cli_process("validate", *limits, cwd=tmp_path, preexec_fn=cap)
     assert status == 1 and max(map(len, out.splitlines())) < 400
     for name, limit in limits.items():
         lines = [line for line in out.splitlines() if line.startswith(f"{name}:")]

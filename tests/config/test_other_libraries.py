@@ -4,6 +4,7 @@ import hydra
 import jsonschema
 import pydantic
 import pytest
+import yaml
 from config.support import GATED, MOE, RESIDUAL, write
 from omegaconf import OmegaConf
 
@@ -74,6 +75,24 @@ def test_hydra_instantiates_a_block_from_a_file_that_also_validates(tmp_path):
         config = hydra.compose("model", ["hidden=4"])
     assert hydra.utils.instantiate(config.block).spec.ffn.inner_dim == 4
     assert bf.load_spec(path) == resolve_spec(OmegaConf.load(path).ffn)
+
+
+@pytest.mark.parametrize("kind", ["file", "dict", "DictConfig"])
+def test_a_key_means_the_same_in_a_file_and_in_a_mapping(tmp_path, kind):
+    data = {"todo": "???", "layers": [{"attn": 1}, {"mlp": GATED}], "a.b": {3: GATED}}
+    data |= {"one": [GATED], "two": [GATED, "t5-small"], "flag": True}
+    path = write(tmp_path, yaml.safe_dump(data))
+    source = {"file": path, "dict": data, "DictConfig": OmegaConf.create(data)}[kind]
+    for key in ("layers.*.mlp", "layers.1.mlp", "layers.-1.mlp", "a.b.3", "*.3", "one", "two.0"):
+        assert resolve_spec(source, key) == resolve_spec(GATED)
+    for key, message in [
+        ("two.*", r"2 specs.*'two\.0', 'two\.1'"),
+        ("layers.0.mlp", "no spec at"),
+        ("flag", "no spec at"),
+        ("todo", r"error\[unresolved\] todo" if kind != "dict" else "todo.preset"),
+    ]:
+        with pytest.raises(bf.BlockforgeError, match=message):
+            resolve_spec(source, key)
 
 
 @pytest.mark.parametrize("value", ["???", "${absent}"])

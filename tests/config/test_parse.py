@@ -50,6 +50,22 @@ MISTAKES = [
     ({"type": "gated", "activaton": "gelu"}, "did you mean 'activation'?"),
     ({"typ": "gated", "activation": "gelu"}, "did you mean 'type'?"),
     (GATED | {"zzz": None}, "no field 'zzz'; choose from type, dim,"),
+    *(
+        (spec | {key: value}, f"no field {key!r}; choose from")
+        for spec, key, value in [
+            ({"type": "gated", "activation": "silu"}, "inner_norms", {"type": "rms", "eps": 1}),
+            ({"type": "gated", "activation": "silu", "mult": 2}, "inner_act", "relu"),
+            ({"type": "gated", "activation": "silu"}, "inner_bias", True),
+            ({"preset": "t5-small"}, "activation_dropout", 0.1),
+            (MOE, "router_scale", 2.5),
+            (MOE, "shared_experts", 2),
+            (MOE, "num_shared_experts", 2),
+        ]
+    ),
+    (
+        {key.removeprefix("num_"): value for key, value in MOE.items()},
+        "no field 'experts'; did you mean 'num_experts'?",
+    ),
     (GATED | {3: 1}, "no field 3"),
     (GATED | {"dim:4": None}, "with a space after the colon"),
     (GATED | {"_target_": "os.system"}, "no field '_target_'"),

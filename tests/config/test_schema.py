@@ -54,6 +54,8 @@ def test_shipped_configs_point_at_the_schema_and_pass_it(path):
         MOE | {"expert": "t5-small", "quantization": {"overrides": {"router": True, "x": None}}},
         {"type": "transformer", "use_ffn": True, "d_ffn": "1e3", "a": [{"ffn": ["t5-small", 3]}]},
         {"n": 8, "base": GATED, "a_ffn": "${base}", "ffn": GATED | {"dim": "${n}"}},
+        {"ffn": GATED, "b_ffn": {"ffn_type": "geglu", "ffn_dim": 640}},
+        {"ffn": GATED, "preset": "slow", "defaults": ["_self_", {"ffn": "wide"}]},
         {"ffn": GATED, "b_ffn": {"_target_": "blockforge.SwiGLU", "dim": 8}},
     ],
 )
