@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from typing import Any, Protocol, TypeVar
 
 from blockforge.backend import mx, nn
 from blockforge.cpu.choice import KERNEL_LAYERS, kernel_call
-from blockforge.plain_mlx.parts import in_parts, parts_of
+from blockforge.plain_mlx.parts import in_parts, in_recomputed_parts, parts_of
 from blockforge.plain_mlx.primitives import run_formula
 from blockforge.plain_mlx.tracing import in_transform
 
@@ -57,12 +58,12 @@ def run(
         return call()
     elif parts := parts_of(x, hidden_width * x.itemsize):
 
-        def one_part(holder: nn.Sequential, rows: mx.array, part: slice) -> mx.array:
-            own_experts = None if experts is None else experts[part]
-            return run_formula(formula, holder.layers, rows, own_experts)
+        def one_part(layers: Sequence[nn.Module], rows: mx.array, part: slice) -> mx.array:
+            return run_formula(formula, layers, rows, None if experts is None else experts[part])
 
-        holder = nn.Sequential(*layers)
-        return in_parts(one_part, holder, x, parts, recompute=not formula.opaque_step)
+        if formula.opaque_step:  # a second run might not give the same values
+            return in_parts(partial(one_part, layers), x, parts)
+        return in_recomputed_parts(one_part, layers, x, parts)
     return run_formula(formula, layers, x, experts)
 
 
@@ -77,7 +78,7 @@ def run_mixture(
     if _dry_run.get() is not None:  # the other parts would go the same way
         y = mix(x.reshape(-1, x.shape[-1])[parts[0]])
         return mx.zeros((*x.shape[:-1], y.shape[-1]), y.dtype)
-    return in_parts(lambda _, rows, __: mix(rows), nn.Module(), x, parts, recompute=False)
+    return in_parts(lambda rows, _: mix(rows), x, parts)
 
 
 @contextmanager

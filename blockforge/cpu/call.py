@@ -43,7 +43,7 @@ _MISFIT = "a layer's arrays don't have the shapes or dtypes that belong together
 
 @lru_cache(256)
 def call_for(*fields: Any) -> "KernelCall | str":
-    """The call for a signature, or why the kernels can't read it. They check no bounds."""
+    """The call for a signature, or why there is none. The kernels trust the shapes checked here."""
     signature = Signature(*fields)
     arrays = {key: (shape, dtype) for key, shape, dtype in signature.weights}
     for index, packing in enumerate(signature.packings):
@@ -115,6 +115,7 @@ class KernelCall:
         by_expert: Sequence[mx.array],
         experts: mx.array | None,
     ) -> None:
+        """`by_row` is x, the output and any cotangent. `by_expert` is weights and gradient sums."""
         arrays, rows = [*by_row, *by_expert], by_row[0].size // self.signature.width
         mx.eval(arrays)
         try:
@@ -201,8 +202,8 @@ def _contiguous(array: Any) -> Any:
 
 def _allocate(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
     """Zeros for the kernels to write over."""
-    # A small copy is quicker than waiting for MLX's own thread. And a transform may keep the
-    # graph of `mx.zeros`, which `mx.compile` would run again in place of what the kernels wrote.
+    # For a small array, NumPy is quicker than a round trip to MLX's worker thread. In a transform,
+    # MLX remembers that an array came from `mx.zeros`, and `mx.compile` would zero it again.
     if prod(shape) <= 2**15 or in_transform():
         return _zeros_from_numpy(shape, dtype)
     return _zeros_from_mlx(shape, dtype)

@@ -68,7 +68,7 @@ def kernel_call(
             return "the call is inside mx.compile or mx.vmap"
     elif current_thread() is main_thread():
         return lambda: call.forward(x, list(weights.values()), experts)
-    # A worker can't see whether the thread that waits for it is inside `mx.grad`.
+    # A worker thread gets here too, as it can't see whether its caller is inside `mx.grad`.
     return lambda: run_differentiably(call, formula, layers, weights, x, experts)
 
 

@@ -1,6 +1,5 @@
 """A kernel call as an MLX function that `grad` and `jvp` can differentiate."""
 
-import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +18,7 @@ def run_differentiably(
     experts: mx.array | None,
 ) -> mx.array:
     """The result of a `KernelCall`. `weights` are the layers' arrays, by position and name."""
-    layers = list(map(copy.copy, layers))  # the rules run later, and must not see later changes
+    layers = list(map(_snapshot, layers))  # the rules run later, and must not see later changes
     floats = [key for key, array in weights.items() if array.dtype != mx.uint32]
     trained = tuple(
         (index, name)
@@ -51,3 +50,11 @@ def run_differentiably(
     arrays = [x, *(weights[key] for key in floats)]
     fast = [0, *(position for position, key in enumerate(floats, 1) if key in trained)]
     return with_plain_derivatives(forward, in_mlx, arrays, fast, backward, needs_values=True)[0]
+
+
+def _snapshot(layer: nn.Module) -> nn.Module:
+    """What `copy.copy` gives for a linear layer, but quicker."""
+    clone = nn.Module.__new__(type(layer))
+    dict.update(clone, layer)
+    vars(clone).update(vars(layer))
+    return clone

@@ -31,7 +31,7 @@ class FFN(nn.Module):
             self.dropout = nn.Dropout(spec.dropout)
         *inputs, output = layers
         roles = dict(zip(spec.input_names, cycle(inputs))) | {spec.output_name: output}
-        self.__dict__["roles"] = roles  # a Module would file a dict among its parameters
+        self.__dict__["roles"] = roles  # set directly, or MLX would take the dict for parameters
         self._declared = spec
         self._named_step = ActivationStep.of(spec) if activation is None else None
         if activation is not None:

@@ -20,7 +20,7 @@ class Primitives(Protocol):
 
 @dataclass(frozen=True)
 class ActivationStep:
-    """The elementwise step between the projections. Each back end runs it as one kernel."""
+    """What happens between the projections: the activation and, if gated, the product with up."""
 
     activation: str | Callable[[Any], Any]
     gated: bool
@@ -35,7 +35,7 @@ class ActivationStep:
 
     @property
     def is_named(self) -> bool:
-        """False for a user's callable, which may hold state that compiling would freeze."""
+        """False for a user's callable, which may hold state or weights of its own."""
         return isinstance(self.activation, str)
 
     def __call__(self, f: Any, gate: Any, up: Any = None) -> Any:

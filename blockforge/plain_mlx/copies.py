@@ -9,7 +9,7 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def with_parameters(module: M, parameters: dict[str, Any]) -> M:
-    """A copy with these parameters. The module itself, which other threads may use, is left be."""
+    """A copy with these parameters. The original is not changed: other threads may be using it."""
     clone: M = _copy_containers(module)
     clone.update(parameters)
     return clone

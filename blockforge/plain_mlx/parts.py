@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from blockforge.backend import mx, nn, parameters_of, tree_flatten, tree_unflatten
 from blockforge.plain_mlx.copies import with_parameters
@@ -14,10 +14,13 @@ from blockforge.plain_mlx.tracing import in_shapeless_trace, in_transform
 # use an array from elsewhere, whose gradient would be lost if the layer were run a second time.
 _SELF_CONTAINED = ("blockforge.", "mlx.", "mlx_lm.")
 
-M = TypeVar("M", bound=nn.Module)
+# From some layers, the rows of one part and their place in the whole, to that part's result.
+PartFunction = Callable[[Sequence[nn.Module], mx.array, slice], mx.array]
 
 
 class Policy(NamedTuple):
+    """When to split a sequence, and how finely."""
+
     fewest_hidden_bytes: int
     fewest_rows: int  # in a part
     most_parts: int
@@ -25,14 +28,14 @@ class Policy(NamedTuple):
 
 ON_CPU = Policy(64 * 2**20, 128, 16)
 ON_GPU = Policy(64 * 2**20, 1024, 8)  # smaller parts leave it partly idle
-# A lazy graph queues gigabytes of work on a GPU at once, so below this, parts only cost time.
+# During a transform MLX queues gigabytes of work on a GPU at once, so smaller parts save nothing.
 TRANSFORMED_ON_GPU = Policy(2 * 2**30, 4096, 8)
 
 
 def parts_of(x: mx.array, hidden_bytes_per_row: int, spread: int = 1) -> list[slice] | None:
     """The rows of each part of x, or None where the whole is small enough.
 
-    Parts are `spread` times as long where their rows spread over that many matrices.
+    In a mixture, each expert gets one row in `spread`, so the parts are that many times longer.
     """
     rows = x.size // x.shape[-1]
     hidden_bytes = rows * hidden_bytes_per_row
@@ -49,30 +52,25 @@ def parts_of(x: mx.array, hidden_bytes_per_row: int, spread: int = 1) -> list[sl
 
 
 def in_parts(
-    function: Callable[[M, mx.array, slice], mx.array],
-    module: M,
-    x: mx.array,
-    parts: list[slice],
-    recompute: bool,
+    function: Callable[[mx.array, slice], mx.array], x: mx.array, parts: list[slice]
 ) -> mx.array:
-    """`function(module, rows[part], part)` for each part of the rows of x, joined.
+    """`function(rows[part], part)` for each part of the rows of x, joined."""
+    return _joined(function, x.reshape(-1, x.shape[-1]), parts).reshape(*x.shape[:-1], -1)
 
-    With `recompute`, a gradient computes each part's hidden values again instead of keeping them.
-    """
-    rows, shape = x.reshape(-1, x.shape[-1]), (*x.shape[:-1], -1)
-    if recompute and in_transform() and _can_run_twice(module):
+
+def in_recomputed_parts(
+    function: PartFunction, layers: Sequence[nn.Module], x: mx.array, parts: list[slice]
+) -> mx.array:
+    """As `in_parts`, but where it is safe, a gradient computes the hidden values again."""
+    holder = nn.Sequential(*layers)
+    is_known = all(type(m).__module__.startswith(_SELF_CONTAINED) for m in holder.modules())
+    if in_transform() and is_known and draws_replace_the_key():
         key = current_key()
-        y = _recomputing(function, module, rows, parts)
+        y = _recomputing(function, holder, x.reshape(-1, x.shape[-1]), parts)
         if current_key() is key:  # or else a second run would draw another dropout mask
-            return y.reshape(shape)
-    # On the module itself, not a copy: its layers may keep statistics of what they see.
-    return _joined(partial(function, module), rows, parts).reshape(shape)
-
-
-def _can_run_twice(module: nn.Module) -> bool:
-    layers = [layer for layer in module.modules() if layer is not module]
-    known = all(type(layer).__module__.startswith(_SELF_CONTAINED) for layer in layers)
-    return known and draws_replace_the_key()
+            return y.reshape(*x.shape[:-1], -1)
+    # On the layers themselves, not copies: they may keep statistics of what they see.
+    return in_parts(partial(function, layers), x, parts)
 
 
 def _joined(
@@ -85,7 +83,7 @@ def _joined(
 
 
 def _recomputing(
-    function: Callable[[M, mx.array, slice], mx.array], module: M, x: mx.array, parts: list[slice]
+    function: PartFunction, module: nn.Sequential, x: mx.array, parts: list[slice]
 ) -> mx.array:
     # The gradient is computed later, and must not see a later mode or LoRA scale.
     module = with_parameters(module, {})
@@ -94,13 +92,12 @@ def _recomputing(
         for key, array in parameters_of(module).items()
         if mx.issubdtype(array.dtype, mx.floating)
     }
-
     trained = dict(tree_flatten(module.trainable_parameters()))
     positions = [0, *(index for index, key in enumerate(floats, 1) if key in trained)]
 
     def using(weights: Sequence[mx.array]) -> Callable[[mx.array, slice], mx.array]:
         tree = tree_unflatten(list(zip(floats, weights, strict=True)))
-        return partial(function, with_parameters(module, tree))
+        return partial(function, with_parameters(module, tree).layers)
 
     def on(part: slice) -> Callable[..., list[mx.array]]:
         return lambda x, *weights: [using(weights)(x, part)]
@@ -139,12 +136,12 @@ class _Rows:
         self.whole[part] = self.last = values
 
     def after_last(self, x: mx.array, *others: mx.array) -> Any:
-        """x, once the last part and `others` are done. MLX would run all parts side by side."""
+        """x, made to wait for the last part and `others`, or MLX would run all parts at once."""
         if self.last is None:
             return x
         if in_transform():
             return _after(x, self.last, *others)
-        mx.eval(self.whole, others)  # MLX allocates for work that it has only queued
+        mx.eval(self.whole, others)  # waiting is leanest: MLX allocates for queued work too
         return x
 
 

@@ -57,8 +57,8 @@ def _fused(function: Any, arity: int, dtype: mx.Dtype, on_cpu: bool) -> Callable
     plain = partial(function, mx)
     fused = mx.compile(plain, shapeless=True)
     if on_cpu:
-        # MLX compiles with the machine's C++ compiler, and a broken one fails only at evaluation,
-        # far from here. Find out now; the kernel that this builds is the one used afterwards.
+        # MLX uses the machine's C++ compiler, and a broken one fails only when a result is
+        # evaluated. So try it now. That wastes nothing, as later calls reuse what it compiles.
         sample = mx.array([[0.0, 1.0], [2.0, 3.0]], dtype)
         try:
             mx.eval(fused(*(mx.array(sample) for _ in range(arity))))

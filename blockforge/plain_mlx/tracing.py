@@ -1,4 +1,8 @@
-"""Computing values now, where MLX may be recording a graph for `grad`, `compile` or `vmap`."""
+"""Finding out whether MLX is recording a transform, and evaluating arrays safely when it is.
+
+A transform is `grad`, `jvp`, `vmap` or `compile`. MLX calls the arrays that one follows tracers.
+Those of `vmap` and `compile` are placeholders, which have a shape and no values.
+"""
 
 from collections.abc import Callable
 from functools import cache
@@ -9,14 +13,14 @@ from blockforge.plain_mlx.assumptions import assumption
 
 
 def in_transform() -> bool:
-    """Whether a transform may be recording. It errs only towards True."""
+    """Whether a transform may be recording. If in doubt, True."""
     return _probe()()
 
 
 @cache
 def _probe() -> Callable[[], bool]:
-    # MLX has no such query. But a tracer that outlives its transform counts as a tracer again
-    # during any other, and two things tell a tracer from an array.
+    # MLX has no such query. But a tracer that we keep from a finished transform acts as a tracer
+    # again whenever another transform runs. There is a quick test for that, and a sure one.
     leaked: list[mx.array] = []
     runs = 0
 
@@ -31,13 +35,13 @@ def _probe() -> Callable[[], bool]:
         return x
 
     def is_not_cached() -> bool:
-        """Quick. But also true on a thread's first call, and wherever MLX cannot compile."""
+        """The quick test. It is also true on a thread's first call, or if MLX can't compile."""
         before = runs
         count(leaked[0])  # a compiled function runs its Python each time it is given a tracer
         return runs != before
 
     def is_refused() -> bool:
-        """`async_eval` refuses a tracer before it finds that this one has no value."""
+        """The sure test: `async_eval` has one error for a tracer, and another for no value."""
         try:
             mx.async_eval(leaked[0])
         except (ValueError, RuntimeError) as error:
@@ -53,7 +57,7 @@ def _probe() -> Callable[[], bool]:
 
     noticed: list[bool] = []
     mx.vmap(leak)(mx.array([0.0]))
-    mx.grad(check)(mx.array(0.0))
+    mx.grad(check)(mx.array(0.0))  # make sure that the probe works with this MLX
     return probe if all(noticed) else lambda: True
 
 

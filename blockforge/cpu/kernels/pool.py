@@ -21,7 +21,7 @@ from blockforge.cpu.kernels.vectors import INT, instruction, load_from, read_int
 
 # A job is a kernel's address, the number of tasks, and the kernel's arguments.
 JOB_WORDS = 16
-# An argument's bits from here up number the buffer that it is an offset into; 0 is none.
+# An address is stored as a buffer's number, from this bit up, and an offset. Other values have 0.
 BUFFER_SHIFT = 48
 
 # Byte offsets into the board that the threads share, on separate cache lines where they race.
@@ -57,7 +57,7 @@ def _do_task(b: Any, job: Any, task: Any) -> None:
 
 
 def _take_part(board: int, program: int, jobs: int, buffers: int) -> None:
-    """Post each job and work until it is done or, given no program, work on others' for ever."""
+    """The caller posts each job of `program` and helps to do it. A worker has none, and loops."""
     job = board + _JOB
     for number in range(max(jobs, 1)):
         if program:
@@ -87,7 +87,7 @@ def _take_part(board: int, program: int, jobs: int, buffers: int) -> None:
                 idle += 1
                 _yield()
             elif program:
-                _sleep(50)  # frees this core for a worker that was pushed off its own in mid-task
+                _sleep(50)  # lets a worker that was interrupted in a task finish on this core
             else:
                 _add(board + _SLEEPERS, 1)
                 while _wait(board + _SEMAPHORE):  # a signal woke it
