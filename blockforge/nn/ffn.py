@@ -16,6 +16,7 @@ class FFN(nn.Module):
     # From each projection of the spec to the name of its layer. In a patched model the names are
     # the model's own, whatever they suggest, and gate and up may be one fused layer.
     roles: dict[str, str]
+    layer_names: tuple[str, ...]  # the input layers, gate first, and then the output layer
 
     def __init__(
         self,
@@ -31,16 +32,13 @@ class FFN(nn.Module):
             self.dropout = nn.Dropout(spec.dropout)
         *inputs, output = layers
         roles = dict(zip(spec.input_names, cycle(inputs))) | {spec.output_name: output}
-        self.__dict__["roles"] = roles  # set directly, or MLX would take the dict for parameters
+        # Set directly, or MLX would take a dict or tuple for parameters.
+        self.__dict__.update(roles=roles, layer_names=tuple(layers))
+        self._hidden_width = (spec.inner_dim or 0) * len(spec.input_names)
         self._declared = spec
         self._named_step = ActivationStep.of(spec) if activation is None else None
         if activation is not None:
             self.activation = activation  # a module becomes a child, so its weights are trained
-
-    @property
-    def layer_names(self) -> list[str]:
-        """The input layers, gate first, and then the output layer."""
-        return [*dict.fromkeys(self.roles.values())]
 
     @property
     def activation_step(self) -> ActivationStep:
@@ -55,11 +53,9 @@ class FFN(nn.Module):
 
     def forward(self, x: mx.array, experts: mx.array | None = None) -> mx.array:
         """The FFN of x. With `experts`, x is (rows, dim) and each row has its own expert."""
-        step = self.activation_step
         dropout = self.dropout if "dropout" in self and self.dropout.training else None
-        formula = FFNFormula(step, self.has_float32_result(x.dtype), dropout)
-        hidden_width = (self._declared.inner_dim or 0) * (1 + step.gated)
-        return dispatch.run(self, formula, self._layers(), x, experts, hidden_width)
+        formula = FFNFormula(self.activation_step, self.has_float32_result(x.dtype), dropout)
+        return dispatch.run(self, formula, self._layers(), x, experts, self._hidden_width)
 
     def _layers(self) -> list[nn.Module]:
         return [self[name] for name in self.layer_names]

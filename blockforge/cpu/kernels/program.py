@@ -5,8 +5,8 @@ A program names memory by buffer and offset, so it is recorded once and then run
 
 import ctypes
 import struct
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -36,12 +36,12 @@ def buffer(index: int) -> int:
 _WORKSPACE = buffer(-1)
 
 
-def chunks(rows: int, width: int) -> Iterator[tuple[int, int]]:
+@lru_cache(256)
+def chunks(rows: int, width: int) -> Sequence[tuple[int, int]]:
     """Even runs of rows, as (first, count), small enough for `width` working floats each."""
     most = min(max(_CHUNK_FLOATS // width, 64), 256)
     size = -(-rows // (-(-rows // most) * WIDTH)) * WIDTH
-    for first in range(0, rows, size):
-        yield first, min(size, rows - first)
+    return [(first, min(size, rows - first)) for first in range(0, rows, size)]
 
 
 class Program:
