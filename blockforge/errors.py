@@ -95,7 +95,7 @@ def shown(value: object) -> str:
 def listed(names: Collection[str], limit: int = 6) -> str:
     """The first few of these names, safe to print."""
     some = [name if name.isprintable() else ascii(name) for name in list(names)[:limit]]
-    more = f" and {len(names) - limit} more" if len(names) > limit else ""
+    more = f" and {len(names) - limit:,} more" if len(names) > limit else ""
     return ", ".join(name[:200] for name in some) + more
 
 

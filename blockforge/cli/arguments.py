@@ -10,15 +10,21 @@ from blockforge.spec import Spec
 
 
 def add_spec_arguments(parser: ArgumentParser) -> None:
-    parser.add_argument("spec", metavar="SPEC", help="a preset name, or a YAML or JSON file")
+    parser.add_argument(
+        "spec", metavar="SPEC", help="a preset, a YAML or JSON file, or 'type: gated, ...'"
+    )
     parser.add_argument("--key", metavar="K", help="which spec of the file, such as encoder.ffn")
     parser.add_argument(
         "--dim", type=positive, metavar="N", help="the input width, in place of SPEC's"
     )
 
 
+def overrides_from(args: Namespace) -> dict[str, int]:
+    return {"dim": args.dim} if args.dim else {}
+
+
 def spec_from(args: Namespace) -> Spec:
-    return resolve_spec(args.spec, args.key, **({"dim": args.dim} if args.dim else {}))
+    return resolve_spec(args.spec, args.key, **overrides_from(args))
 
 
 def add_weights_arguments(parser: ArgumentParser, required: bool) -> None:

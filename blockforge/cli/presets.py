@@ -48,15 +48,6 @@ def _row(entry: Preset) -> list[object]:
     spec: Any = preset(entry.name)
     dense = spec.expert if spec.type == "moe" else spec
     experts = f"{spec.top_k} of {spec.num_experts}" if spec.type == "moe" else "-"
-    bias, parameters = "yes" if dense.bias else "no", readable_count(spec.num_parameters)
-    widths = [spec.dim, dense.inner_dim]
-    return [
-        entry.name,
-        spec.type,
-        *widths,
-        dense.activation,
-        bias,
-        experts,
-        entry.layers,
-        parameters,
-    ]
+    bias, count = "yes" if dense.bias else "no", readable_count(spec.num_parameters)
+    sizes = [spec.dim, dense.inner_dim]
+    return [entry.name, spec.type, *sizes, dense.activation, bias, experts, entry.layers, count]

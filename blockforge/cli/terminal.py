@@ -1,10 +1,8 @@
-"""Writing for people: results to stdout, chatter to stderr, and users' text always as text."""
+"""Printing: results to stdout, remarks to stderr, and users' text always escaped."""
 
 import json
 import os
 import sys
-import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal, TextIO
@@ -12,7 +10,6 @@ from typing import Literal, TextIO
 from blockforge.errors import printable
 
 _STYLES = {"bold": "1", "dim": "2", "error": "1;31", "good": "1;32", "warning": "1;33"}
-_PROGRESS_TICK_SECONDS = 0.5
 
 
 def paint(text: str, style: str | None, stream: TextIO | None = None) -> str:
@@ -35,7 +32,7 @@ def emit_json(data: object) -> None:
 
 
 def note(text: str, style: str | None = None) -> None:
-    """Print chatter."""
+    """Print a remark to stderr."""
     sys.stdout.flush()  # keeps the order where both go to one log
     emit(text, style, sys.stderr)
 
@@ -79,30 +76,18 @@ def _scaled(number: float, step: int, units: Sequence[str]) -> str:
 
 @contextmanager
 def progress(label: str) -> Iterator[Callable[[str], None]]:
-    """Keep a line with the time taken on a terminal while slow work runs. Yields a relabeller."""
-    labels, start, done = [label], time.monotonic(), threading.Event()
-
-    def relabel(text: str) -> None:
-        labels[0] = text
-
-    def tick() -> None:
-        erase = ""
-        while not done.wait(_PROGRESS_TICK_SECONDS):
-            erase = "\r\x1b[K"
-            line = f"{erase}{printable(labels[0])} ({time.monotonic() - start:.0f} s)"
-            print(line, end="", file=sys.stderr, flush=True)
-        print(erase, end="", file=sys.stderr, flush=True)
-
+    """Show a label and the time taken on a terminal. Yields a function that changes the label."""
     if not _is_terminal(sys.stderr):
-        yield relabel
+        yield lambda text: None
         return
-    ticker = threading.Thread(target=tick, daemon=True)
-    ticker.start()
-    try:
-        yield relabel
-    finally:
-        done.set()
-        ticker.join()
+    from rich.console import Console
+    from rich.progress import Progress, TextColumn, TimeElapsedColumn
+
+    columns = TextColumn("{task.description}", markup=False), TimeElapsedColumn()
+    console = Console(stderr=True)
+    with Progress(*columns, console=console, transient=True, redirect_stdout=False) as display:
+        task = display.add_task(printable(label))
+        yield lambda text: display.update(task, description=printable(text))
 
 
 def _is_terminal(stream: TextIO) -> bool:

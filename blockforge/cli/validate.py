@@ -10,8 +10,7 @@ from blockforge.cli.reports import FORMATS
 from blockforge.cli.terminal import counted, note, progress
 from blockforge.config.checking import ConfigFile
 from blockforge.config.diagnostics import ConfigError, Diagnostic
-from blockforge.config.recognizing import mentions_spec
-from blockforge.config.source import SUFFIXES, ParseError, Source
+from blockforge.config.parsed_file import SUFFIXES
 from blockforge.errors import BlockforgeError, Problem, UsageError
 from blockforge.spec import Spec
 
@@ -62,7 +61,7 @@ class _Validation:
         self.specs = self.files = 0
         self._args, self._relabel = args, relabel
         self._against_checkpoint = _checkpoint_check(args)
-        self._is_related: dict[str, bool] = {}
+        self._holds_spec: dict[str, bool] = {}
 
     def add_path(self, path: Path) -> None:
         if not path.is_dir():
@@ -74,38 +73,38 @@ class _Validation:
 
     def _add_file(self, name: str, in_folder: bool) -> bool:
         """Whether the file holds a spec, or might if it could be read."""
-        if not self._is_related.get(name):
+        if not self._holds_spec.get(name):
             self._relabel(f"validating: {counted(self.files, 'file')}")
-            self._is_related[name] = self._check(name, in_folder)
-            self.files += self._is_related[name]
-        return self._is_related[name]
+            self._holds_spec[name] = self._check(name, in_folder)
+            self.files += self._holds_spec[name]
+        return self._holds_spec[name]
 
     def _check(self, name: str, in_folder: bool) -> bool:
         must_hold_spec = not (in_folder or self._args.skip_unrelated)
         try:
-            file = ConfigFile(Source(name), self._args.key, must_hold_spec)
+            file = ConfigFile(name, self._args.key, must_hold_spec)
         except ConfigError as error:
-            if isinstance(error, ParseError) and not (must_hold_spec or mentions_spec(error.text)):
-                return False
             self.diagnostics += error.diagnostics
             return True
         specs, diagnostics = file.check()
         for spec_name, problems in self._against_checkpoint(specs).items():
-            diagnostics += file.locate(spec_name, problems)
+            diagnostics += file.diagnostics_for(spec_name, problems)
         self.diagnostics += diagnostics
         self.specs += len(file.names)
         if file.names:
             return True
         if must_hold_spec:
-            self.diagnostics.append(file.no_spec())
+            self.diagnostics.append(file.no_spec_error())
             return True
-        if not self._args.key and (stray := file.stray()):
-            self.diagnostics.append(stray._replace(severity="warning") if in_folder else stray)
+        if not self._args.key and (misplaced := file.misplaced_spec_error()):
+            self.diagnostics.append(
+                misplaced._replace(severity="warning") if in_folder else misplaced
+            )
         return False
 
 
 def _config_files(folder: Path) -> Iterator[str]:
-    """In order, and not in hidden folders or installed packages."""
+    """The YAML and JSON files, sorted, except in hidden folders and installed packages."""
 
     def fail(error: OSError) -> None:
         raise error

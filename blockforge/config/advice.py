@@ -52,7 +52,7 @@ PARTS: dict[str, type[Model]] = {
 }
 
 # Where a field goes that was written one level too high.
-_HOMES: dict[type[Model], dict[str, tuple[type[Model], ...]]] = {
+_INNER_MODELS: dict[type[Model], dict[str, tuple[type[Model], ...]]] = {
     MoESpec: {"expert": (GatedSpec,)},
     ResidualSpec: {"ffn": (GatedSpec, MoESpec), "norm": (NormSpec,)},
 }
@@ -109,7 +109,7 @@ def unknown_field(key: Any, value: Any, model: type[Model]) -> tuple[str, str | 
     if ":" in word or "=" in word:
         return f"{start}; write `field: value`, with a space after the colon", None
     if word not in model.field_names():
-        for home, models in _HOMES.get(model, {}).items():
+        for home, models in _INNER_MODELS.get(model, {}).items():
             if any(word in inner.field_names() for inner in models):
                 return f"{start} here; {word!r} goes inside {home!r}", None
         owners = [name for name, other in SPEC_TYPES.items() if word in other.field_names()]

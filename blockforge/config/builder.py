@@ -17,7 +17,7 @@ _Key = tuple[str, int, int]
 
 
 def refuse_too_many(text: str, tokens: Iterator[Any]) -> None:
-    """Count a long text's tokens in C first, as building that many takes several times as long."""
+    """Count a long text's tokens first, which is several times faster than building its tree."""
     if len(text) > MAX_VALUES and next(islice(tokens, MAX_VALUES, None), None):
         raise Unreadable("limit", TOO_MANY)
 
@@ -33,8 +33,8 @@ class TreeBuilder:
         self._key: _Key | None = None
         self._outer: list[tuple[Node, _Key | None]] = []
         self._values = 0
-        # The node itself is kept, so that its id is not used again.
-        self._extents: dict[int, tuple[int, int, Node]] = {}
+        # By id. Holding the node keeps Python from giving its id to another.
+        self._measured: dict[int, tuple[int, int, Node]] = {}
 
     @property
     def wants_key(self) -> bool:
@@ -47,14 +47,14 @@ class TreeBuilder:
         node = self._node
         if isinstance(node, ListNode):
             node.append(value)
-            node.places.append((start, end, start, end))
+            node.spans.append((start, end, start, end))
         elif self._key is None:
             self._key = text, start, end
         else:
             key, key_start, key_end = self._key
             if key in node:
-                _note_duplicates(node, [Duplicate(key, node[key], node.places[key])])
-            node[key], node.places[key], self._key = value, (key_start, key_end, start, end), None
+                _note_duplicates(node, [Duplicate(key, node[key], node.spans[key])])
+            node[key], node.spans[key], self._key = value, (key_start, key_end, start, end), None
 
     def open(self, node: Node, start: int) -> None:
         self._check_depth(1, start)
@@ -77,7 +77,7 @@ class TreeBuilder:
         if value is self._node or any(value is node for node, _ in self._outer):
             message = f"{shown(name)} contains itself, so it nests past the limit of {MAX_DEPTH}"
             raise Unreadable("limit", f"{message} levels", start)
-        size, depth = self._extent(value)
+        size, depth = self._size_and_depth(value)
         self._check_depth(depth, start)
         self._values += size - 1
         self.add(value, "{...}" if isinstance(value, Node) else str(value), start, end)
@@ -86,18 +86,18 @@ class TreeBuilder:
         if len(self._outer) + added > MAX_DEPTH:
             raise Unreadable("limit", TOO_DEEP, start)
 
-    def _extent(self, node: Any) -> tuple[int, int]:
+    def _size_and_depth(self, node: Any) -> tuple[int, int]:
         """The number of keys, values and brackets in a finished node, and its depth."""
         if not isinstance(node, Node):
             return 1, 0
-        if id(node) not in self._extents:
+        if id(node) not in self._measured:
             size, depth = 2 + (len(node) if isinstance(node, MapNode) else 0), 0
             replaced = [one.value for one in getattr(node, "duplicates", ())]
             for child in (*(value for _, value in entries(node)), *replaced):
-                child_size, child_depth = self._extent(child)
+                child_size, child_depth = self._size_and_depth(child)
                 size, depth = size + child_size, max(depth, child_depth)
-            self._extents[id(node)] = size, depth + 1, node
-        return self._extents[id(node)][:2]
+            self._measured[id(node)] = size, depth + 1, node
+        return self._measured[id(node)][:2]
 
 
 def _note_duplicates(node: MapNode, duplicates: list[Duplicate]) -> None:
@@ -108,12 +108,12 @@ def _note_duplicates(node: MapNode, duplicates: list[Duplicate]) -> None:
 
 
 def _merge(node: MapNode) -> None:
-    """Own keys win, then those of a list's first mapping. Two `<<` must not both give a key."""
+    """Apply `<<`. Own keys win, then earlier mappings. A key from two `<<` is a duplicate."""
     values = [node[MERGE_KEY], *(one.value for one in node.duplicates if one.key == MERGE_KEY)]
     groups = [value if isinstance(value, list) else [value] for value in values]
     if not all(isinstance(source, MapNode) for group in groups for source in group):
         return  # such as `<<: !include base.yaml`, which is an error only within a spec
-    del node[MERGE_KEY], node.places[MERGE_KEY]
+    del node[MERGE_KEY], node.spans[MERGE_KEY]
     node.duplicates = [one for one in node.duplicates if one.key != MERGE_KEY]
     given_by: dict[str, int] = {}
     for number, group in enumerate(groups):
@@ -121,6 +121,6 @@ def _merge(node: MapNode) -> None:
             _note_duplicates(node, [one for one in source.duplicates if one.key not in node])
             for key, value in source.items():
                 if key not in node:
-                    node[key], node.places[key], given_by[key] = value, source.places[key], number
+                    node[key], node.spans[key], given_by[key] = value, source.spans[key], number
                 elif given_by.get(key, number) != number:
-                    _note_duplicates(node, [Duplicate(key, value, source.places[key])])
+                    _note_duplicates(node, [Duplicate(key, value, source.spans[key])])

@@ -7,10 +7,10 @@ from blockforge.config.finding import find_candidates, is_spec, under_spec_keys
 from blockforge.config.tree import Duplicate, MapNode, Node, entries
 from blockforge.errors import KeyPath
 
-Repeat = tuple[KeyPath, MapNode, Duplicate]
+DuplicateAt = tuple[KeyPath, MapNode, Duplicate]
 
 
-def duplicates_within(spec: Any, path: KeyPath, seen: set[int]) -> Iterator[Repeat]:
+def duplicates_within(spec: Any, path: KeyPath, seen: set[int]) -> Iterator[DuplicateAt]:
     if isinstance(spec, MapNode) and id(spec) not in seen:
         seen.add(id(spec))
         yield from ((path, spec, duplicate) for duplicate in spec.duplicates)
@@ -20,14 +20,16 @@ def duplicates_within(spec: Any, path: KeyPath, seen: set[int]) -> Iterator[Repe
 
 
 def duplicates_around(
-    node: Any, path: KeyPath, ways: set[KeyPath], hidden: bool
-) -> Iterator[Repeat]:
-    """Those in a host that lie on one of the `ways` to a spec or, with `hidden`, replace a spec."""
+    node: Any, path: KeyPath, spec_paths: set[KeyPath], counts_lost_specs: bool
+) -> Iterator[DuplicateAt]:
+    """Duplicates in a host on the path to a spec, and optionally those that replaced a spec."""
     for duplicate in getattr(node, "duplicates", ()):
         replaced = {duplicate.key: duplicate.value}
         lost = under_spec_keys(replaced, path) if path else find_candidates(replaced)
-        if (*path, duplicate.key) in ways or (hidden and any(is_spec(one, at) for at, one in lost)):
+        if (*path, duplicate.key) in spec_paths or (
+            counts_lost_specs and any(is_spec(one, at) for at, one in lost)
+        ):
             yield path, node, duplicate
     for key, value in entries(node):
         if isinstance(value, Node):
-            yield from duplicates_around(value, (*path, key), ways, hidden)
+            yield from duplicates_around(value, (*path, key), spec_paths, counts_lost_specs)

@@ -133,6 +133,6 @@ def _is_clearly_spec(key: Any, value: Any) -> bool:
             lower_case(value.get("type")) in tuple(SPEC_TYPES)
             and bool(value.keys() & {"activation", "expert", "inner_dim"})
         )
-        return has_tag and 2 * len(value.keys() & FIELDS) > len(value)
+        return has_tag and 2 * len(value.keys() & FIELDS) >= len(value)
     # `name: t5-small` is common, so a preset's name counts only under a key such as `fnn`.
     return is_preset(value) and bool(near_spelling(str(key).rpartition("_")[2], ["ffn"], 0.65))

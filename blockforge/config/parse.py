@@ -5,14 +5,14 @@ from typing import Annotated, Any, cast
 
 from pydantic import BeforeValidator, GetJsonSchemaHandler
 
-from blockforge.config.draft import Draft, as_written
+from blockforge.config.normalizing import NormalizedSpec, as_plain_data
 from blockforge.errors import KeyPath, Problem, SpecError
 from blockforge.presets import find_preset
 from blockforge.spec import SPEC_TYPES, BlockSpec, Spec
 from blockforge.spec.overrides import overridden
 
-# Rules that span fields run only once each field is valid. For these fields, which no such rule
-# reads, a stand-in takes the place of a wrong or missing value; None leaves the default.
+# pydantic checks rules that span fields only once every field is valid. To report both in one run,
+# a bad value in these fields, which no such rule reads, is replaced. None means the default.
 _STAND_INS = {"activation": "identity", "score": "softmax", "renormalize": True, "eps": 1.0} | (
     dict.fromkeys(("bias", "dropout", "dtype", "out_dtype", "clamp", "up_offset", "scale"))
     | dict.fromkeys(("placement", "weight_on", "router_bias", "selection_bias", "offset"))
@@ -23,27 +23,27 @@ _STAND_INS = {"activation": "identity", "score": "softmax", "renormalize": True,
 def check_spec(data: Any, /, **overrides: Any) -> tuple[Spec | None, list[Problem]]:
     """The spec, or None if there are errors, and all errors and warnings."""
     try:
-        written = as_written(data)
+        written = as_plain_data(data)
         if overrides and isinstance(written, dict):
-            written = overridden(written, as_written(overrides))
-        draft = Draft(written)
+            written = overridden(written, as_plain_data(overrides))
+        normalized = NormalizedSpec(written)
     except SpecError as error:
         return None, list(error.problems)
-    spec = _validate(draft)
-    is_valid = all(problem.severity == "warning" for problem in draft.problems)
-    return spec if is_valid else None, draft.problems
+    spec = _validate(normalized)
+    is_valid = all(problem.severity == "warning" for problem in normalized.problems)
+    return spec if is_valid else None, normalized.problems
 
 
-def _validate(draft: Draft, retries: int = 1) -> Spec | None:
-    if draft.data is None:
+def _validate(normalized: NormalizedSpec, retries: int = 1) -> Spec | None:
+    if normalized.data is None:
         return None
     try:
-        return SPEC_TYPES[draft.data["type"]].checked(draft.data)
+        return SPEC_TYPES[normalized.data["type"]].checked(normalized.data)
     except SpecError as error:
         problems = error.problems
-    draft.add(problems)
-    if retries and sum(_stand_in(draft.data, problem.path) for problem in problems):
-        _validate(draft, retries - 1)
+    normalized.add(problems)
+    if retries and sum(_stand_in(normalized.data, problem.path) for problem in problems):
+        _validate(normalized, retries - 1)
     return None
 
 
@@ -57,7 +57,7 @@ def _stand_in(data: Any, path: KeyPath) -> bool:
 
 
 def parse_spec(data: Any, /, **overrides: Any) -> Spec:
-    """The spec for a preset name, a mapping or a spec, with keywords laid over it."""
+    """The spec for a preset name, a one-line spec, a mapping or a spec, with overrides."""
     if isinstance(data, BlockSpec) and not overrides:
         return cast(Spec, data)
     spec, problems = check_spec(data, **overrides)
@@ -69,11 +69,22 @@ def parse_spec(data: Any, /, **overrides: Any) -> Spec:
 
 
 def preset(name: str) -> Spec:
-    """The spec of a preset."""
+    """The spec of a released model's FFN.
+
+    Args:
+        name: One of `list_presets()`, in any case.
+
+    Raises:
+        BlockforgeError: If there is no such preset. The message gives the nearest name.
+
+    Example:
+        >>> bf.preset("llama-2-7b").inner_dim
+        11008
+    """
     return parse_spec(find_preset(name).name)
 
 
-class _AsWritten:
+class _WrittenFormSchema:
     """Gives a user's model the schema of what may be written, presets included."""
 
     @staticmethod
@@ -83,4 +94,4 @@ class _AsWritten:
         return inlined_spec_schema()
 
 
-FFNSpec = Annotated[Spec, BeforeValidator(lambda data: parse_spec(data)), _AsWritten]
+FFNSpec = Annotated[Spec, BeforeValidator(lambda data: parse_spec(data)), _WrittenFormSchema]

@@ -5,6 +5,8 @@ from functools import cache
 from typing import Any
 
 from blockforge.config.advice import field_meant, near_spelling
+from blockforge.config.one_line import is_one_line_spec, read_one_line_spec
+from blockforge.errors import SpecError
 from blockforge.presets import all_presets
 from blockforge.spec import SPEC_TYPES
 from blockforge.spec.scalars import lower_case
@@ -47,7 +49,12 @@ def type_meant(word: Any) -> str | None:
 def resembles_spec(value: Any, is_under_spec_key: bool) -> bool:
     """Whether this was meant as a spec. Every valid spec is."""
     if isinstance(value, str):
-        return is_under_spec_key and resembles_preset(value)
+        if not is_one_line_spec(value):
+            return resembles_preset(value)
+        try:
+            value = read_one_line_spec(value)
+        except SpecError:
+            return mentions_spec(value)
     if not isinstance(value, dict) or len(value) > 2 * len(FIELDS):
         return False
     meant = {key: key if key in FIELDS else field_meant(key, FIELDS) for key in value}
@@ -57,14 +64,14 @@ def resembles_spec(value: Any, is_under_spec_key: bool) -> bool:
     if is_preset(preset) or (kind and MAIN_FIELD[kind] in fields):
         return True
     has_preset = resembles_preset(preset)
-    if not (kind or has_preset or _has_fields_of_ours_alone(value, fields)):
+    if not (kind or has_preset or _has_typical_fields(value, fields)):
         return False
-    # With only such a hint, two keys in three must be fields. A spec's usual place counts as one.
+    # With weaker evidence, two keys in three must be fields. An `ffn` key or a preset adds one.
     unknown = sum(field is None for field in meant.values())
     return 2 * unknown <= len(value) - unknown + (is_under_spec_key or has_preset)
 
 
-def _has_fields_of_ours_alone(value: dict[str, Any], fields: dict[Any, Any]) -> bool:
+def _has_typical_fields(value: dict[str, Any], fields: dict[Any, Any]) -> bool:
     """Whether there is a pair of fields that other programs rarely have."""
     has_width = any(near_spelling(key, ("inner_dim", "mult"), 0.9) for key in value)
     return (

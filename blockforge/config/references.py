@@ -1,4 +1,4 @@
-"""OmegaConf's `${path}` within a spec, as far as the same document settles it."""
+"""Resolving OmegaConf's `${path}` in a spec, where the path is in the same document."""
 
 import re
 from typing import Any
@@ -32,7 +32,7 @@ class References:
 
     def _copy(self, node: MapNode, path: KeyPath, depth: int) -> MapNode:
         copy = MapNode()
-        copy.places, copy.duplicates = node.places, node.duplicates
+        copy.spans, copy.duplicates = node.spans, node.duplicates
         for key, value in node.items():
             copy[key] = self.resolved(value, (*path, key), depth)
         return copy

@@ -9,8 +9,9 @@ from collections.abc import Iterable
 from typing import Any
 
 from blockforge.config.advice import PARTS
-from blockforge.config.draft import INNER_TYPES
 from blockforge.config.finding import FLAG_WORDS
+from blockforge.config.normalizing import INNER_TYPES
+from blockforge.config.one_line import ONE_LINE_PATTERN
 from blockforge.config.recognizing import FIELDS, MAIN_FIELD, preset_families
 from blockforge.presets import list_presets
 from blockforge.spec import SPEC_TYPES
@@ -64,14 +65,14 @@ def _host_definitions() -> dict[str, Schema]:
     hydra_defaults = {"if": {"type": "array"}, "else": _ref("host")}
     return {
         "host": {
-            "patternProperties": {"(^|_)ffn$": _ref("slot")},
+            "patternProperties": {"(^|_)ffn$": _ref("ffn-value")},
             "properties": {"defaults": _described(hydra_defaults, "Hydra's list, or any value.")},
             "additionalProperties": _ref("host"),
             "items": _ref("host"),
         },
-        "slot": {
+        "ffn-value": {
             "description": "A spec, a preset name, or a list of them.",
-            "items": _ref("slot"),
+            "items": _ref("ffn-value"),
             "if": {
                 "type": ["object", "string"],
                 "not": {"type": "string", "pattern": is_hosts_text},
@@ -91,17 +92,18 @@ def _requires_any(names: Iterable[str]) -> list[Schema]:
 
 def _spec_definitions() -> dict[str, Schema]:
     return (
-        {"spec": _dispatch(SPEC_TYPES, "overrides")}
+        {"spec": _spec_of(SPEC_TYPES)}
         | {name: _object(model) for name, model in SPEC_TYPES.items()}
-        | {f"{name}-field": _dispatch(types, "overrides") for name, types in INNER_TYPES.items()}
+        | {f"{name}-field": _spec_of(types) for name, types in INNER_TYPES.items()}
         | {name: _object(model) for name, model in PARTS.items()}
         | _override_definitions()
         | {"settings": _object(QuantizationSettings), "preset": _choice(list_presets())}
+        | {"text": {"if": {"pattern": ONE_LINE_PATTERN}, "else": _ref("preset")}}
     )
 
 
-def _dispatch(types: Iterable[str], overrides: str) -> Schema:
-    """A preset name, a preset with overrides, or a spec of one of these types."""
+def _spec_of(types: Iterable[str]) -> Schema:
+    """A preset name, a one-line spec, a preset with overrides, or a spec of these types."""
     branches = [
         {"if": _has("type", _choice([name], refers=False)), "then": _ref(name)} for name in types
     ]
@@ -113,11 +115,11 @@ def _dispatch(types: Iterable[str], overrides: str) -> Schema:
     return {
         "type": ["object", "string"],
         "if": {"type": "string"},
-        "then": _ref("preset"),
+        "then": _ref("text"),
         "else": {
             "properties": {"preset": {"description": _PRESET_DESCRIPTION}},
             "if": _has("preset", {"type": "string"}),
-            "then": _ref(overrides),
+            "then": _ref("overrides"),
             "else": by_type,
         },
     }
@@ -134,7 +136,7 @@ def _override_definitions() -> dict[str, Schema]:
         return schema
 
     dense = partial(SPEC_TYPES["gated"], type=_choice(INNER_TYPES["expert"]), preset=_ref("preset"))
-    inner = {"if": {"type": "string"}, "then": _ref("preset"), "else": _ref("dense-overrides")}
+    inner = {"if": {"type": "string"}, "then": _ref("text"), "else": _ref("dense-overrides")}
     either = partial(
         SPEC_TYPES["moe"],
         type=_choice(INNER_TYPES["ffn"]),

@@ -58,7 +58,7 @@ def _take(tree: TreeBuilder, event: Any, plain: dict[str, Any]) -> None:
         elif not event.style:
             if text not in plain:
                 if text[0] in _FALSE_SPACES and tree.wants_key:
-                    # The key would leave its spec, and the spec would go on without it.
+                    # YAML sees no indent here, so the spec would silently lose this key.
                     message = f"this key is indented with {shown(text[0])}; use plain spaces"
                     raise Unreadable("syntax", message, start)
                 plain[text] = _plain(text)
@@ -80,7 +80,7 @@ def _take(tree: TreeBuilder, event: Any, plain: dict[str, Any]) -> None:
 
 
 def _plain(text: str) -> Any:
-    """An unquoted value. One that readers disagree on stays text, for its field to refuse."""
+    """An unquoted value. An ambiguous one, such as 0100, stays text and is refused later."""
     if text in _WORDS:
         return _WORDS[text]
     if (number := number_in(text)) is not None:
@@ -112,13 +112,15 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> Unreadable:
         message += "; remove the Markdown fence, or quote text that starts with `"
     elif gap := re.search(f":([{_FALSE_SPACES}])", text[max(offset - 200, 0) : offset + 1]):
         message += f"; a colon just before has {shown(gap[1])} after it, and needs a plain space"
+    elif "mapping values are not allowed" in message and line.count(":") > 1:
+        message += "; put a spec that is written on one line in {...}"
     elif line.endswith("${"):
         message += "; within {...} or [...], put ${...} in quotes"
     return Unreadable("syntax", message, offset)
 
 
 def read_json(text: str) -> ListNode:
-    """The json module decides what is valid, but only once the tokens are within the limits."""
+    """Build the tree within the limits first, then let the json module check the syntax."""
     refuse_too_many(text, _JSON_TOKEN.finditer(text))
     tree = TreeBuilder(merges=False)
     for match in _JSON_TOKEN.finditer(text):

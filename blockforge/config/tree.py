@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from blockforge.errors import KeyPath
 
 Span = tuple[int, int]  # offsets in characters
-Place = tuple[int, int, int, int]  # the span of an entry's key, then that of its value
+EntrySpans = tuple[int, int, int, int]  # the span of an entry's key, then that of its value
 
 
 class Unreadable(Exception):
@@ -33,24 +33,26 @@ class Duplicate(NamedTuple):
 
     key: str
     value: Any
-    place: Place
+    spans: EntrySpans
 
 
 class MapNode(dict[str, Any]):
     """Keys are kept as the text that was written."""
 
-    __slots__ = ("duplicates", "places")
+    __slots__ = ("duplicates", "spans")
 
     def __init__(self) -> None:
-        self.places: dict[str, Place] = {}
-        self.duplicates: Sequence[Duplicate] = ()  # a list only where there are some
+        self.spans: dict[str, EntrySpans] = {}
+        self.duplicates: Sequence[
+            Duplicate
+        ] = ()  # replaced by a list at the first one, to save memory
 
 
 class ListNode(list[Any]):
-    __slots__ = ("places",)
+    __slots__ = ("spans",)
 
     def __init__(self) -> None:
-        self.places: list[Place] = []
+        self.spans: list[EntrySpans] = []
 
 
 Node = MapNode | ListNode
@@ -79,13 +81,13 @@ def _value_at(node: Any, key: Any) -> Any:
 
 def span_at(node: Any, path: KeyPath, of_key: bool = False) -> Span | None:
     """Where the value at this path was written, or else the nearest entry on the way to it."""
-    place: Place | None = None
+    place: EntrySpans | None = None
     value = node
     for step in path:
         in_map = isinstance(value, MapNode) and step in value
         if not (in_map or (isinstance(value, ListNode) and step in range(len(value)))):
             break
-        place, value = value.places[step], value[step]
+        place, value = value.spans[step], value[step]
     if place is None:
         return None
     return place[:2] if of_key or isinstance(value, Node) else place[2:]

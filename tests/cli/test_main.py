@@ -36,7 +36,7 @@ def test_each_command_has_an_example(name):
         (["validate", ".", "--prefix", "a"], "need --checkpoint"),
         (["validate", ".", "--checkpoint", "./absent"], "no file or folder"),
         (["show", "llama2-7b"], "did you mean 'llama-2-7b'?"),
-        (["show", ROOT / "configs/t5.yaml"], "'encoder.ffn', 'decoder.ffn'"),
+        (["run", ROOT / "configs/t5.yaml"], "'encoder.ffn', 'decoder.ffn'"),
         (["show", "t5-small", "--dim", "0"], "a positive whole number"),
         (["schema", "\x1b[2J"], r"\x1b[2J"),
         (["run", "t5-small", "--prefix", "a"], "need --weights"),
@@ -60,7 +60,7 @@ import sys
 from blockforge.cli import main
 for argv in ["validate", {str(ROOT / "configs")!r}], ["presets"], ["show", "t5-small"], ["schema"]:
     assert main(argv) == 0
-assert not {{"mlx", "numpy", "numba", "huggingface_hub"}} & set(sys.modules)
+assert not {{"mlx", "numpy", "numba", "huggingface_hub", "rich"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
 
@@ -114,7 +114,7 @@ def test_progress_shows_on_a_terminal_and_is_erased(monkeypatch):
         give_up = time.monotonic() + 60
         while "working" not in screen.getvalue() and time.monotonic() < give_up:
             time.sleep(0.05)
-    assert "working" in screen.getvalue() and screen.getvalue().endswith("\r\x1b[K")
+    assert "working" in screen.getvalue() and screen.getvalue().endswith("\x1b[2K")
 
 
 def test_readable_numbers():

@@ -101,6 +101,7 @@ def test_a_misspelt_spec_fails_the_hook(tmp_path, data):
         "ffn: meta-llama/Llama-2-7b-hf",
         "ffn: t5-huge",
         "fnn: t5-small",
+        "mlp: {preset: t5-small, bais: true}",
         "ffn: {type: gated}",
         "ffn: {type: swiglu, inner_dim: 8}",
         "ffn: {activation: silu, inner_dim: 8}",

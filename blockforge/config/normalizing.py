@@ -1,7 +1,7 @@
-"""A spec as it was written, made ready for its model: presets expanded, names checked.
+"""A written spec, made ready for its pydantic model: presets expanded, names checked.
 
-A wrong name is reported and then mended as well as can be, so that what lies behind it is checked
-in the same run. A mended draft has errors, and so never becomes a spec that anyone builds.
+A wrong name is reported and replaced by our best guess, so that the rest is checked in the same
+run. The error stays, so a guess never ends up in a block.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,7 @@ from typing import Any
 
 from blockforge.config import advice
 from blockforge.config.advice import PARTS
+from blockforge.config.one_line import is_one_line_spec, read_one_line_spec
 from blockforge.config.tree import Unresolved, entries
 from blockforge.errors import KeyPath, Problem, SpecError, closest, shown
 from blockforge.presets import all_presets, find_preset
@@ -29,13 +30,13 @@ INNER_TYPES = {
 }
 
 
-class Draft:
+class NormalizedSpec:
     """`data` for the model, and the `problems` met on the way to it."""
 
     def __init__(self, written: Any) -> None:
         self.problems: list[Problem] = []
         self._written_as: dict[KeyPath, Any] = {}
-        self._reported: set[KeyPath] = set()  # places that need no second message
+        self._reported: set[KeyPath] = set()  # paths that already have an error
         self.data = self._block(written, (), tuple(SPEC_TYPES))
 
     def add(self, problems: Sequence[Problem]) -> None:
@@ -68,16 +69,16 @@ class Draft:
         data = dict(written)
         self._note_unresolved(data, path)
         if data.get("type") is None and data.get("preset") is None:
-            self._mend_tag(data, path)
-        is_whole = True
+            self._fix_type_or_preset_key(data, path)
+        knows_type = True
         if (name := data.pop("preset", None)) is not None:
-            data, is_whole = self._expand(name, data, path)
+            data, knows_type = self._expand(name, data, path)
         word = lower_case(data.get("type"))
         if not (isinstance(word, str) and word in allowed):
             if word is not None:
                 message = advice.unknown_type(word, allowed)
                 self._note(Problem((*path, "type"), "unknown-type", message))
-            elif is_whole:
+            elif knows_type:
                 message = f"'type' or 'preset' is required; choose a type from {', '.join(allowed)}"
                 if "ffn" in data and not path:
                     message += "; or, if this is a host, name its spec with --key ffn or key="
@@ -85,12 +86,12 @@ class Draft:
             if isinstance(word, str) and word in SPEC_TYPES:
                 return None
             near = closest(word, allowed)
-            word, is_whole = near or _likeliest_type(data, allowed), is_whole and bool(near)
+            word, knows_type = near or _likeliest_type(data, allowed), knows_type and bool(near)
         data["type"] = word
-        self._fields(data, path, SPEC_TYPES[word], is_whole)
+        self._fields(data, path, SPEC_TYPES[word], knows_type)
         return data
 
-    def _mend_tag(self, data: Data, path: KeyPath) -> None:
+    def _fix_type_or_preset_key(self, data: Data, path: KeyPath) -> None:
         for key in list(data):
             meant = advice.field_meant(key, ("type", "preset", "dtype"))
             if meant in ("type", "preset") and key != meant:
@@ -110,7 +111,9 @@ class Draft:
             return self._expand(near, changes, path) if near else (changes, False)
         base = preset.spec
         data = overridden(base, changes)
-        if _is_another_dim(changes.get("dim"), base) and (asked := _widths_to_ask(base, changes)):
+        if _is_another_dim(changes.get("dim"), base) and (
+            asked := _widths_left_unchanged(base, changes)
+        ):
             message = (
                 f"is {shown(changes['dim'])}, but the width of preset {shown(name)} is for dim "
                 f"{base['dim']}; also set {' and '.join(asked)}"
@@ -118,7 +121,9 @@ class Draft:
             self._note(Problem((*path, "dim"), "missing-field", message))
         return data, True
 
-    def _fields(self, data: Data, path: KeyPath, model: type[Model], is_whole: bool = True) -> None:
+    def _fields(
+        self, data: Data, path: KeyPath, model: type[Model], knows_type: bool = True
+    ) -> None:
         fields = model.field_names()
         for key in [key for key in data if key not in fields]:
             message, meant = advice.unknown_field(key, data[key], model)
@@ -126,10 +131,10 @@ class Draft:
         for name, is_required in fields.items():
             value = data.get(name)
             if value is None:
-                if is_required and is_whole:
+                if is_required and knows_type:
                     self._note(Problem(path, "missing-field", advice.missing_field(name)))
             elif name in INNER_FIELDS:
-                data[name] = self._block(as_written(value), (*path, name), INNER_TYPES[name])
+                data[name] = self._block(as_plain_data(value), (*path, name), INNER_TYPES[name])
             elif name in PARTS and isinstance(value, dict):
                 data[name] = dict(value)
                 self._note_unresolved(value, (*path, name))
@@ -158,10 +163,12 @@ class Draft:
             self._written_as[(*path, meant)] = key
 
 
-def as_written(source: Any, depth: int = 0) -> Any:
-    """A preset name, a spec or any mapping, as nested dicts. Anything else is left as it is."""
+def as_plain_data(source: Any, depth: int = 0) -> Any:
+    """A preset name, a one-line spec, a spec or a mapping, as dicts. Anything else is unchanged."""
     if isinstance(source, str):
-        return {"preset": source}
+        if not is_one_line_spec(source):
+            return {"preset": source}
+        source = read_one_line_spec(source)
     if isinstance(source, BlockSpec):
         return source.to_dict()
     if not isinstance(source, Mapping):
@@ -172,7 +179,10 @@ def as_written(source: Any, depth: int = 0) -> Any:
     data = dict(entries(source))
     for key, value in data.items():
         if key in INNER_FIELDS:
-            data[key] = as_written(value, depth + 1)
+            try:
+                data[key] = as_plain_data(value, depth + 1)
+            except SpecError as error:
+                raise SpecError(*(problem.under(key) for problem in error.problems)) from None
         elif key in PARTS and isinstance(value, Mapping):
             data[key] = dict(entries(value))
     return data
@@ -189,15 +199,15 @@ def _is_another_dim(dim: Any, base: Data) -> bool:
     return isinstance(number, Real) and bool(number != base["dim"])
 
 
-def _widths_to_ask(base: Data, changes: Any, prefix: str = "") -> list[str]:
-    """The fields that would replace those hidden widths of a preset that `changes` leaves."""
+def _widths_left_unchanged(base: Data, changes: Any, prefix: str = "") -> list[str]:
+    """The hidden widths of a preset for which `changes` gives no new value."""
     changes = changes if isinstance(changes, dict) else {}
     if base["type"] == "moe":
         return [
             asked
             for name in ("expert", "shared")
             if name in base and (name == "expert" or changes.get(name, {}) is not None)
-            for asked in _widths_to_ask(base[name], changes.get(name), f"{name}.")
+            for asked in _widths_left_unchanged(base[name], changes.get(name), f"{name}.")
         ]
     if any(changes.get(key) is not None for key in ("inner_dim", "mult", "preset")):
         return []

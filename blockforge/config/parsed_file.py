@@ -17,41 +17,30 @@ _LINE_END = re.compile(r"\n|\r(?!\n)")
 _EXCERPT_WIDTH = 100  # of each part, as a whole JSON file may be one line
 
 
-class ParseError(ConfigError):
-    """A file that was opened, but is not YAML or JSON within the limits."""
-
-    text = ""  # as much of it as could be read
-
-
-class Source:
-    """Raises ConfigError if the file can't be read."""
+class ParsedFile:
+    """`error` says why a file has no documents. One that can't be opened raises ConfigError."""
 
     def __init__(self, file: str) -> None:
         self.file, self.text = file, ""
-        self._line_starts = array("I", [0])  # as far as positions have been asked for
+        self._line_starts = array("I", [0])  # filled in on demand, up to `_indexed`
         self._indexed = 0
+        self.documents = ListNode()
+        self.error: Diagnostic | None = None
         try:
-            self._read()
-            read = read_json if file.lower().endswith(".json") else read_yaml
-            self.documents: ListNode = read(self.text)
-        except Unreadable as error:
-            problem = Problem((), error.rule, str(error))
-            span = None if error.offset is None else (error.offset, error.offset + 1)
-            diagnostic = self.diagnostic(problem, span)
-            if isinstance(error.__context__, OSError):
-                raise ConfigError(diagnostic) from None
-            failure = ParseError(diagnostic)
-            failure.text = self.text
-            raise failure from None
-
-    def _read(self) -> None:
-        try:
-            with open(self.file, "rb") as stream:
+            with open(file, "rb") as stream:
                 # Asking for the whole limit at once would allocate it for every small file.
                 data = stream.read(2**16)
                 data += stream.read(MAX_FILE_BYTES) if len(data) == 2**16 else b""
+            self._decode(data)
+            self.documents = (read_json if file.lower().endswith(".json") else read_yaml)(self.text)
         except OSError as error:
-            raise Unreadable("unreadable", error.strerror or str(error)) from None
+            problem = Problem((), "unreadable", error.strerror or str(error))
+            raise ConfigError(self.diagnostic(problem)) from None
+        except Unreadable as error:
+            span = None if error.offset is None else (error.offset, error.offset + 1)
+            self.error = self.diagnostic(Problem((), error.rule, str(error)), span)
+
+    def _decode(self, data: bytes) -> None:
         encoding = json.detect_encoding(data)
         self.text = data.decode(encoding, "replace")
         if len(data) > MAX_FILE_BYTES:
@@ -59,10 +48,10 @@ class Source:
         try:
             data.decode(encoding)
         except UnicodeDecodeError as error:
-            offset = len(error.object[: error.start].decode(error.encoding).removeprefix("\ufeff"))
             byte = f"0x{error.object[error.start]:02x}"
             message = f"byte {byte} is not valid {error.encoding.upper()}; save the file as UTF-8"
-            raise Unreadable("unreadable", message, offset) from None
+            valid = error.object[: error.start].decode(error.encoding).removeprefix("\ufeff")
+            raise Unreadable("unreadable", message, len(valid)) from None
 
     def position(self, offset: int) -> tuple[int, int]:
         """The line and the column, both from 1."""
