@@ -29,14 +29,16 @@ _PRESET_DESCRIPTION = "A released model's FFN. Other fields beside it override i
 def file_schema() -> Schema:
     """A spec, or a host config with specs under `ffn` keys."""
     has_our_preset = _has("preset", {"type": "string", "pattern": _any_case(preset_families())})
-    has_our_type = _has("type", _choice(SPEC_TYPES, refers=False)) | {
-        "anyOf": [_only_our_fields(), *_requires_any(dict.fromkeys(MAIN_FIELD.values()))]
-    }
+    has_our_type = _has("type", _choice(SPEC_TYPES, refers=False)) | _only_our_fields()
+    has_main_field = [
+        _has("type", _choice([name], refers=False)) | {"required": ["type", field]}
+        for name, field in MAIN_FIELD.items()
+    ]
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "blockforge",
         "description": "A feed-forward block's spec, or a model config that holds some.",
-        "if": {"type": "object", "anyOf": [has_our_preset, has_our_type]},
+        "if": {"type": "object", "anyOf": [has_our_preset, has_our_type, *has_main_field]},
         "then": _ref("spec"),
         "else": _ref("host"),
         "definitions": _host_definitions() | _spec_definitions(),
@@ -60,7 +62,9 @@ def inlined_spec_schema() -> Schema:
 
 
 def _host_definitions() -> dict[str, Schema]:
-    has_form_of_spec = {"anyOf": [_only_our_fields(), *_requires_any(["type", "preset"])]}
+    has_form_of_spec = {
+        "anyOf": [_only_our_fields(), {"required": ["type"]}, {"required": ["preset"]}]
+    }
     is_hosts_text = f"^\\s*({NUMBER_PATTERN}|{_any_case(FLAG_WORDS)}|\\?\\?\\?)\\s*$|\\$\\{{"
     hydra_defaults = {"if": {"type": "array"}, "else": _ref("host")}
     return {
@@ -84,10 +88,6 @@ def _host_definitions() -> dict[str, Schema]:
 
 def _only_our_fields() -> Schema:
     return {"propertyNames": {"enum": [*FIELDS, "$schema"]}}
-
-
-def _requires_any(names: Iterable[str]) -> list[Schema]:
-    return [{"required": [name]} for name in names]
 
 
 def _spec_definitions() -> dict[str, Schema]:

@@ -57,6 +57,7 @@ def test_shipped_configs_point_at_the_schema_and_pass_it(path):
         {"ffn": GATED, "b_ffn": {"ffn_type": "geglu", "ffn_dim": 640}},
         {"ffn": GATED, "preset": "slow", "defaults": ["_self_", {"ffn": "wide"}]},
         {"ffn": "type: gated, activation: silu", "b_ffn": MOE | {"expert": "<preset: t5-small>"}},
+        {"type": "moe", "name": "a", "layers": 4, "ffn": GATED},
         {"ffn": GATED, "b_ffn": {"_target_": "blockforge.SwiGLU", "dim": 8}},
     ],
 )
