@@ -6,6 +6,7 @@ Those of `vmap` and `compile` are placeholders, which have a shape and no values
 
 from collections.abc import Callable
 from functools import cache
+from threading import current_thread, main_thread
 from typing import Any
 
 from blockforge.backend import mx
@@ -35,7 +36,7 @@ def _probe() -> Callable[[], bool]:
         return x
 
     def is_not_cached() -> bool:
-        """The quick test. It is also true on a thread's first call, or if MLX can't compile."""
+        """The quick test. It is also true on the first call, or if MLX can't compile."""
         before = runs
         count(leaked[0])  # a compiled function runs its Python each time it is given a tracer
         return runs != before
@@ -49,7 +50,8 @@ def _probe() -> Callable[[], bool]:
         return True
 
     def probe() -> bool:
-        return is_not_cached() and is_refused()
+        # A worker thread that has called a compiled function may abort the process at its exit.
+        return (current_thread() is not main_thread() or is_not_cached()) and is_refused()
 
     def check(x: mx.array) -> mx.array:
         noticed.extend([probe(), probe()])

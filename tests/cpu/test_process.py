@@ -115,3 +115,13 @@ print(len(recorder.buffer))
 """
     run(script)
     assert run(script) == "0"
+
+
+def test_a_process_whose_worker_ran_the_kernels_exits_cleanly():
+    script = """
+from concurrent.futures import ThreadPoolExecutor
+block, x, worker = bf.SwiGLU(128), mx.ones((9, 128)), ThreadPoolExecutor(1)
+mx.eval(block.state, x)
+print(worker.submit(lambda: block(x).tolist()).result() == block(x).tolist())
+"""
+    assert run(script) == "True"
