@@ -117,11 +117,14 @@ print(len(recorder.buffer))
     assert run(script) == "0"
 
 
-def test_a_process_whose_worker_ran_the_kernels_exits_cleanly():
+def test_the_kernels_call_no_compiled_function_in_a_worker():
+    """If they did, MLX would often abort the process as it exits."""
     script = """
-from concurrent.futures import ThreadPoolExecutor
-block, x, worker = bf.SwiGLU(128), mx.ones((9, 128)), ThreadPoolExecutor(1)
+calls, compile = [], mx.compile
+mx.compile = lambda f, **options: lambda *a: (calls.append(f), compile(f, **options)(*a))[1]
+block, x = bf.SwiGLU(128), mx.ones((9, 128))
 mx.eval(block.state, x)
-print(worker.submit(lambda: block(x).tolist()).result() == block(x).tolist())
+worker = threading.Thread(target=lambda: (mx.eval(block(x)), print(calls)))
+worker.start(), worker.join()
 """
-    assert run(script) == "True"
+    assert run(script) == "[]"
