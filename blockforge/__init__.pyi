@@ -1,7 +1,9 @@
 # The public names. `__init__.py` reads this file too, and imports each name on first use.
 
+from .checkpoint.blocks import load_blocks as load_blocks
+from .checkpoint.loading import load as load
 from .checkpoint.loading import load_weights as load_weights
-from .checkpoint.saving import load as load
+from .checkpoint.sanitizing import sanitize as sanitize
 from .checkpoint.saving import save as save
 from .config.loading import load_spec as load_spec
 from .config.loading import load_specs as load_specs

@@ -23,7 +23,7 @@ def build(source: Any, /, *, key: str | None = None, **overrides: Any) -> Block:
     if spec.dtype is not None:
         # Not `set_dtype`, which would draw the weights in order to check them.
         block.update(tree_unflatten(block.cast_parameters(getattr(mx, spec.dtype))))
-        block.redeclare(dtype=spec.dtype)
+        block.redeclare(spec)
     block.pack(spec.packings())
     return block
 

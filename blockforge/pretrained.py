@@ -2,23 +2,19 @@
 
 from typing import Any
 
-from blockforge.backend import mx, parameters_of, tree_unflatten
-from blockforge.checkpoint.arrays import read_parts
-from blockforge.checkpoint.loading import (
-    attach,
-    evaluated,
-    fitted_arrays,
-    load_planned,
-)
-from blockforge.checkpoint.plan import checked_plan, naming
+from blockforge.backend import mx
+from blockforge.checkpoint.arrays import checked, read_weights, unread_parts
+from blockforge.checkpoint.loading import build_planned, filled
+from blockforge.checkpoint.mismatches import errors_about
+from blockforge.checkpoint.model import OpenModel
+from blockforge.checkpoint.plan import plan_block
 from blockforge.config.parse import parse_spec
 from blockforge.factory import build
-from blockforge.families.importing import import_block
+from blockforge.families.choosing import choose_layer
 from blockforge.integrations.sharding import shard_from_parts
 from blockforge.nn.block import Block
 from blockforge.sources.checkpoint import Checkpoint
 from blockforge.sources.folders import ModelSource
-from blockforge.sources.model_config import require_config
 
 
 def from_pretrained(
@@ -30,27 +26,34 @@ def from_pretrained(
     dtype: Any = None,
     shard: bool = False,
 ) -> Block:
-    """The FFN of one layer of a model in a folder or on the Hub, in eval mode.
+    """Build and load the FFN of one layer of a released model.
 
-    `layer` may be left out where all layers are alike, and is then the first. `residual` adds the
-    norm and the skip connection. `stack` is `encoder` or `decoder`, `video` or `audio`.
-    Without `dtype` the weights keep the checkpoint's. `shard` splits the block over the
-    processes of `mx.distributed` while it loads.
+    Args:
+        source: A folder, a safetensors file with a config beside or inside it, or a Hub id.
+        layer: The layer's number, from 0. Where all layers are alike, the default is the first.
+        residual: Whether the block has the layer's norm and skip connection.
+        stack: `encoder` or `decoder`, or `video` or `audio`, for a model that has two.
+        dtype: What to cast the weights to. By default they keep the checkpoint's.
+        shard: Whether to split the block over the processes of `mx.distributed` while it loads.
+
+    Returns:
+        The block, in eval mode.
+
+    Raises:
+        BlockforgeError: If the family is not supported, the config holds something that no spec
+            expresses, or the tensors don't fit it.
+
+    Example:
+        >>> ffn = bf.from_pretrained("google/flan-t5-small", layer=3, stack="decoder")
     """
-    checkpoint = Checkpoint(source)
-    config = require_config(checkpoint.folder)
-    with naming(config.label):
-        imported = import_block(config.data, layer, stack, residual)
-    dtype = parse_spec(imported.spec, dtype=dtype).dtype  # checked before any shard is fetched
-    names = checkpoint.names
-    with naming(checkpoint.label):
-        spec, site = imported.locate(names, lambda name: checkpoint.entry(name).shape)
-    plan = checked_plan(spec, site, checkpoint)
-    block = build(spec, dtype=dtype)
+    model = OpenModel(Checkpoint(source))
+    config = model.require_config()
+    with errors_about(config.label):
+        chosen = choose_layer(config.data, layer, stack, residual)
+    spec = parse_spec(model.spec_of(chosen, residual), dtype=dtype)
+    plan = plan_block(model, spec, model.prefix_of(chosen, spec))
     if not shard or mx.distributed.init().size() == 1:
-        load_planned(block, plan)
-        return block
-    attach(block, plan, fitted_arrays(block, plan))  # these give shapes and dtypes, and stay unread
-    shard_from_parts(block, read_parts(plan))
-    block.update(tree_unflatten(list(evaluated(parameters_of(block), plan).items())))
-    return block
+        return build_planned(plan)
+    block = filled(build(plan.spec), read_weights(plan, lazily=True))  # for shapes and dtypes alone
+    shard_from_parts(block, unread_parts(plan))
+    return filled(block, {key: checked(array, plan, key) for key, array in block.weights().items()})

@@ -6,8 +6,8 @@ from pathlib import Path
 from blockforge import preset
 from blockforge.families.catalog import all_families
 from blockforge.families.expressions import as_list
-from blockforge.families.layouts import all_layouts
-from blockforge.families.sites import Site
+from blockforge.layouts.catalog import all_layouts
+from blockforge.layouts.location import Location
 from blockforge.presets import all_presets
 
 PAGE = Path(__file__).with_name("models.md")
@@ -23,7 +23,7 @@ KINDS = {
 MIXTURES = """\
 A mixture's layout is that of the released model. An ending names another form: `-stacked` is how
 transformers holds the experts in memory, and `-mlx` how mlx-lm converts them. Loading finds the
-form by itself. [layouts.yaml](../blockforge/families/layouts.yaml) has each one's tensors.
+form by itself. [layouts.yaml](../blockforge/layouts/layouts.yaml) has each one's tensors.
 """
 SAMPLES = {"plain": preset("t5-small"), "gated": preset("llama-2-7b")}
 
@@ -68,10 +68,10 @@ def family_rows(kind):
 def dense_cell(layout, spec):
     if not layout.holds(spec):
         return ""
-    slots = list(Site("", layout).slots(spec).values())
-    names = dict.fromkeys(slot.names[0].removesuffix(".weight") for slot in slots)
-    notes = ["up first" if slots[0].half else "gate first"] * (slots[0].half is not None)
-    notes += ["interleaved"] * slots[0].interleaved + ["transposed"] * slots[0].transposed
+    stored = list(Location("", layout).stored_tensors(spec).values())
+    names = dict.fromkeys(one.names[0].removesuffix(".weight") for one in stored)
+    notes = ["up first" if stored[0].half else "gate first"] * (stored[0].half is not None)
+    notes += ["interleaved"] * stored[0].interleaved + ["transposed"] * stored[0].transposed
     return code(names) + f" ({', '.join(notes)})" * bool(notes)
 
 

@@ -1,1 +1,1 @@
-"""Safetensors in and out, and the proof that a block matches upstream."""
+"""One model, opened once: a plan for each block, and the loading, saving and checking it serves."""

@@ -1,72 +1,133 @@
-"""Between stored tensors and a block's arrays, in both directions."""
+"""Carrying out a plan: from stored tensors to a block's arrays, and back."""
 
 from collections.abc import Mapping
 from functools import cache
 
 from blockforge.backend import mx
-from blockforge.checkpoint.plan import Plan
-from blockforge.errors import BlockforgeError
-from blockforge.families.layouts import Slot
+from blockforge.checkpoint.plan import LayerPlan, Plan
+from blockforge.errors import BlockforgeError, listed
+from blockforge.layouts.stored_tensor import StoredTensor
+from blockforge.nn.finite import is_finite
+from blockforge.nn.layers import packed
 
 
-def read_arrays(plan: Plan) -> dict[str, mx.array]:
-    """The block's arrays by weight key, still unread."""
+def read_weights(plan: Plan, lazily: bool = False) -> dict[str, mx.array]:
+    """The block's arrays by weight key, evaluated and free of NaN and inf.
+
+    With `lazily` they stay unread, except those to quantize, since that would hide a NaN.
+    """
+    parts = unread_parts(plan)
+    weights: dict[str, mx.array] = {}
+    for path, layer in plan.layers.items():  # one at a time, so that few stored tensors are held
+        arrays = {name: _joined(parts.pop(f"{path}.{name}"), layer, name) for name in layer.tensors}
+        if layer.packing or not lazily:
+            arrays = {name: checked(a, plan, f"{path}.{name}") for name, a in arrays.items()}
+        if layer.packing:
+            arrays |= packed(arrays["weight"], layer.packing)
+            mx.eval(arrays)
+        weights |= {f"{path}.{name}": array for name, array in arrays.items()}
+    return weights
+
+
+def read_exactly(plan: Plan) -> dict[str, mx.array]:
+    """The arrays bit for bit as they are stored, whatever they hold."""
+    parts = unread_parts(plan)
     return {
-        key: mx.stack(parts) if plan.slots[key].per_expert else parts[0]
-        for key, parts in read_parts(plan).items()
+        key: _evaluated(_stacked(parts.pop(key), stored), plan, key)
+        for path, layer in plan.layers.items()
+        for name, stored in layer.tensors.items()
+        for key in [f"{path}.{name}"]
     }
 
 
-def read_parts(plan: Plan) -> dict[str, list[mx.array]]:
-    """For each weight key, its array or one for each expert, still unread."""
-    stored = cache(plan.checkpoint.tensor)  # gate and up may be halves of one tensor
+def unread_parts(plan: Plan) -> dict[str, list[mx.array]]:
+    """For each weight key, its array or one for each expert, in the stored dtype."""
+    fetch = cache(plan.model.checkpoint.tensor)  # gate and up may be halves of one tensor
     return {
-        key: [_from_stored(stored(name), slot) for name in slot.names]
-        for key, slot in plan.slots.items()
+        f"{path}.{name}": [_from_stored(fetch(one), stored) for one in stored.names]
+        for path, layer in plan.layers.items()
+        for name, stored in layer.tensors.items()
     }
+
+
+def checked(array: mx.array, plan: Plan, key: str) -> mx.array:
+    """An array of the plan, evaluated. Raises if it holds NaN or inf."""
+    if is_finite(array := _evaluated(array, plan, key), key):
+        return array
+    path, _, tensor = key.rpartition(".")
+    checkpoint, names = plan.model.checkpoint, plan.layers[path].tensors[tensor].names
+    if broken := [name for name in names if not is_finite(checkpoint.tensor(name), key)]:
+        raise BlockforgeError(
+            f"{checkpoint.label_of(broken[0])}: there is NaN or inf in {listed(broken)}"
+        )
+    raise BlockforgeError(
+        f"{checkpoint.label}: {key} has values too large for {plan.layers[path].dtypes[tensor]}; "
+        "use bfloat16 or float32"
+    )
+
+
+def _evaluated(array: mx.array, plan: Plan, key: str) -> mx.array:
+    try:
+        mx.eval(array := mx.contiguous(array))
+    except RuntimeError as error:
+        raise BlockforgeError(f"cannot read {key} of {plan.model.label}: {error}") from None
+    return array
+
+
+def _joined(parts: list[mx.array], layer: LayerPlan, name: str) -> mx.array:
+    return _stacked(parts, layer.tensors[name]).astype(getattr(mx, layer.dtypes[name]))
+
+
+def _stacked(parts: list[mx.array], stored: StoredTensor) -> mx.array:
+    return mx.stack(parts) if stored.per_expert else parts[0]
 
 
 def arrays_to_store(
-    arrays: Mapping[str, mx.array], slots: Mapping[str, Slot]
+    weights: Mapping[str, mx.array], tensors: Mapping[str, StoredTensor]
 ) -> dict[str, mx.array]:
-    """The reverse of `read_arrays`: the tensors to write, by stored name."""
-    halves: dict[Slot, dict[int | None, mx.array]] = {}
-    for key, slot in slots.items():
-        halves.setdefault(slot._replace(half=None), {})[slot.half] = arrays[key]
-    stored = {}
-    for slot, parts in halves.items():
-        whole = parts[None] if None in parts else _fused(parts[0], parts[1], slot)
-        for number, name in enumerate(slot.names):
-            stored[name] = _to_stored(whole[number] if slot.per_expert else whole, slot)
-    return stored
+    """The reverse of reading: the tensors to write, by stored name."""
+    halves: dict[StoredTensor, dict[int | None, mx.array]] = {}
+    for key, stored in tensors.items():
+        halves.setdefault(stored._replace(half=None), {})[stored.half] = weights[key]
+    arrays = {}
+    for stored, parts in halves.items():
+        whole = parts[None] if None in parts else _fused_for(stored, parts)
+        for number, name in enumerate(stored.names):
+            arrays[name] = _to_stored(whole[number] if stored.per_expert else whole, stored)
+    return arrays
 
 
-def _from_stored(array: mx.array, slot: Slot) -> mx.array:
-    if slot.is_row:
+def _from_stored(array: mx.array, stored: StoredTensor) -> mx.array:
+    if stored.is_row:
         array = array.squeeze(0)
-    if slot.flat:
-        array = mx.unflatten(array, 0, (slot.flat, -1))
-    if slot.byte_blocks:
+    if stored.flat:
+        array = mx.unflatten(array, 0, (stored.flat, -1))
+    if stored.byte_blocks:
         array = array.view(mx.uint32).flatten(-2)
-    if slot.transposed:
+    if stored.transposed:
         array = array.swapaxes(-1, -2)
-    return array if slot.half is None else unfused(array, slot.axis, slot.interleaved)[slot.half]
+    if stored.half is None:
+        return array
+    return unfused(array, stored.axis, stored.interleaved)[stored.half]
 
 
-def _to_stored(array: mx.array, slot: Slot) -> mx.array:
-    if slot.transposed:
+def _to_stored(array: mx.array, stored: StoredTensor) -> mx.array:
+    if stored.transposed:
         array = array.swapaxes(-1, -2)
-    if slot.byte_blocks:
+    if stored.byte_blocks:
         array = mx.unflatten(array, -1, (-1, 4)).view(mx.uint8)
-    if slot.flat:
+    if stored.flat:
         array = array.flatten(0, 1)
-    return array[None] if slot.is_row else array
+    return array[None] if stored.is_row else array
 
 
-def _fused(first: mx.array, second: mx.array, slot: Slot) -> mx.array:
-    if first.dtype != second.dtype:
-        raise BlockforgeError(f"gate and up differ in dtype, so {slot.names[0]} cannot hold both")
-    return fused(first, second, slot.axis, slot.interleaved)
+def _fused_for(stored: StoredTensor, halves: Mapping[int | None, mx.array]) -> mx.array:
+    if len(halves) != 2 or (halves[0].dtype, halves[0].shape) != (halves[1].dtype, halves[1].shape):
+        raise BlockforgeError(
+            f"gate and up differ in name, dtype or quantization, so {stored.names[0]} cannot hold "
+            "both; use a layout that keeps them apart"
+        )
+    return fused(halves[0], halves[1], stored.axis, stored.interleaved)
 
 
 def fused(first: mx.array, second: mx.array, axis: int, interleaved: bool) -> mx.array:

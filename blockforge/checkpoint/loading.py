@@ -3,19 +3,20 @@
 from collections.abc import Mapping
 from typing import TypeVar
 
-from blockforge.backend import mx, nn, tree_unflatten
-from blockforge.checkpoint.arrays import read_arrays
-from blockforge.checkpoint.plan import Plan, plan_for
-from blockforge.errors import BlockforgeError, listed, shown
+from blockforge.backend import dtype_name, mx, tree_unflatten
+from blockforge.checkpoint.arrays import read_exactly, read_weights
+from blockforge.checkpoint.locating import checked_prefix
+from blockforge.checkpoint.model import OpenModel
+from blockforge.checkpoint.plan import Plan, plan_block
+from blockforge.errors import BlockforgeError
+from blockforge.factory import build
 from blockforge.nn.block import Block
-from blockforge.nn.layers import ExpertLinear, Router, packed
+from blockforge.nn.requirements import require_own_layers
 from blockforge.sources.checkpoint import Checkpoint
 from blockforge.sources.folders import ModelSource
-from blockforge.spec import Spec
+from blockforge.spec import DenseSpec
 
 AnyBlock = TypeVar("AnyBlock", bound=Block)
-
-_OWN_LAYERS = (nn.Linear, nn.QuantizedLinear, ExpertLinear, Router)
 
 
 def load_weights(
@@ -26,122 +27,97 @@ def load_weights(
     layout: str | None = None,
     key_map: Mapping[str, str] | None = None,
 ) -> AnyBlock:
-    """Load a block's weights from a safetensors file, a folder or a Hub id, and return the block.
+    """Load a block's weights from a checkpoint.
 
-    `prefix` is where the block lies, such as `model.layers.3.mlp`. `layout` is needed where the
-    names don't settle it. `key_map` maps the block's layers or weight keys to stored names.
-    The block ends in eval mode or, after an error, as it was.
+    Args:
+        block: The block to fill. It takes the checkpoint's dtype and quantization, unless it has
+            its own.
+        source: A safetensors file, an index, a folder or a Hub id.
+        prefix: Where the block lies, such as `model.layers.3.mlp`.
+        layout: How the tensors are arranged. It is needed only where their names don't settle it.
+        key_map: From the block's layers or weight keys to stored names, below the prefix or full.
+
+    Returns:
+        The same block, in eval mode.
+
+    Raises:
+        BlockforgeError: If a tensor is missing, left over, of another shape or not finite, or a
+            file is damaged. The block then stays as it was.
+
+    Example:
+        >>> ffn = bf.load_weights(bf.build("ffn.yaml"), "ckpt", prefix="model.layers.3.mlp")
     """
-    spec = require_own_layers(block, "load weights into")
-    plan = plan_for(spec, Checkpoint(source), checked_prefix(prefix), layout, key_map)
-    load_planned(block, plan)
-    return block
+    require_own_layers(block, "load weights into")
+    plan = plan_into(block, OpenModel(Checkpoint(source)), checked_prefix(prefix), layout, key_map)
+    weights = read_weights(plan)
+    prepare(block, plan)
+    return filled(block, weights)
 
 
-def load_planned(block: Block, plan: Plan) -> None:
-    packings = plan.spec.packings() | block.weights_spec.packings()
+def load(source: ModelSource) -> Block:
+    """Open a file that `save` wrote.
+
+    Args:
+        source: The file, on disk or as `owner/name/file` on the Hub.
+
+    Returns:
+        The block bit for bit, in eval mode.
+
+    Raises:
+        BlockforgeError: If the file is damaged, holds no spec, or is of a newer format.
+
+    Example:
+        >>> bf.save(ffn, "ffn.safetensors")
+        >>> assert bf.load("ffn.safetensors").spec == ffn.spec
+    """
+    model = OpenModel(Checkpoint(source))
+    if model.saved is None:
+        raise BlockforgeError(
+            f"{model.label} holds no spec, as `save` did not write it; "
+            "use from_pretrained, or build the block and call load_weights"
+        )
+    plan = plan_block(model, model.saved.spec)
+    return filled(build(plan.spec), read_exactly(plan))
+
+
+def build_planned(plan: Plan) -> Block:
+    """A new block with the plan's weights."""
+    return filled(build(plan.spec), read_weights(plan))
+
+
+def plan_into(
+    block: Block,
+    model: OpenModel,
+    prefix: str,
+    layout: str | None,
+    key_map: Mapping[str, str] | None,
+) -> Plan:
+    """The plan for a block that exists already, whose layers may each have been cast."""
+    spec, dtypes = block.requested_spec, {}
+    if any(isinstance(one, Block) and one.requested_spec.dtype for one in block.modules()):
+        dtypes = {
+            key.rpartition(".")[0]: dtype_name(array.dtype)
+            for key, array in block.weights().items()
+            if mx.issubdtype(array.dtype, mx.floating) and not key.endswith("selection_bias")
+        }
+    plan = plan_block(model, spec, prefix, layout, key_map, dtypes)
+    packings = plan.spec.packings()
     for keys in block.keys_of_parameters().values():
         if len({packings.get(key.rpartition(".")[0]) for key in keys}) > 1:
             raise BlockforgeError("gate and up are one layer here, so they must be packed alike")
-    attach(block, plan, evaluated(fitted_arrays(block, plan), plan))
+    return plan
 
 
-def checked_prefix(prefix: str | None) -> str:
-    if not isinstance(prefix, str | None):
-        raise BlockforgeError(f"prefix must be text such as 'layers.0.mlp', not {shown(prefix)}")
-    return (prefix or "").rstrip(".")
+def prepare(block: Block, plan: Plan) -> None:
+    """Give a block what the checkpoint adds to its spec: quantization and `overflows_float16`."""
+    ffn = plan.spec.ffn_spec
+    if isinstance(ffn, DenseSpec) and (ffn.overflows_float16 or ffn.out_dtype):
+        block.redeclare(block.requested_spec.replace_in_ffn(overflows_float16=True))
+    block.pack(plan.spec.packings())
 
 
-def require_block(block: object, action: str) -> None:
-    if not isinstance(block, Block):
-        raise BlockforgeError(f"cannot {action} a {type(block).__name__}: it is not a block")
-
-
-def require_own_layers(block: Block, action: str) -> Spec:
-    """The block's spec, provided that it accounts for the block's layers and weights."""
-    require_block(block, action)
-    spec = block.weights_spec
-    for path in spec.projections():
-        if (kind := type(block.projection(path))) not in _OWN_LAYERS:
-            raise _not_its_own(action, f"{path} is a {kind.__name__}")
-    wanted = spec.parameter_shapes()
-    found = {key: array.shape for key, array in block.weights().items()}
-    if differing := [key for key in wanted | found if wanted.get(key) != found.get(key)]:
-        raise _not_its_own(action, f"its spec does not describe {listed(differing)}")
-    return spec
-
-
-def _not_its_own(action: str, cause: str) -> BlockforgeError:
-    return BlockforgeError(
-        f"cannot {action} this block: {cause}. It is sharded, or its layers were replaced; "
-        "do this before sharding or adding LoRA adapters, or fuse the adapters first"
-    )
-
-
-def fitted_arrays(block: Block, plan: Plan) -> dict[str, mx.array]:
-    """The stored arrays, unevaluated, in the dtypes and packings that the block asks for."""
-    arrays, current, spec = read_arrays(plan), block.weights(), block.weights_spec
-    if _asks_for_dtype(block):
-        dtypes = {key: _float_dtype(key, current, spec) for key in arrays}
-    else:
-        dtypes = {key: array.dtype for key, array in arrays.items()}
-    stored = (
-        plan.spec.replace_in_ffn(overflows_float16=True) if plan.overflows_float16 else plan.spec
-    )
-    is_float16 = mx.float16 in dtypes.values()
-    for key, tensor in (
-        (stored.replace(dtype="float16") if is_float16 else stored).tensors().items()
-    ):
-        arrays[key] = arrays[key].astype(getattr(mx, tensor.dtype) if tensor.dtype else dtypes[key])
-    for path in spec.packings().keys() - plan.spec.packings().keys():
-        parts = packed(arrays[f"{path}.weight"], spec.packings()[path])
-        arrays |= {f"{path}.{name}": array for name, array in parts.items()}
-    return arrays
-
-
-def _asks_for_dtype(block: Block) -> bool:
-    inner = (child for child in block.values() if isinstance(child, Block))
-    return block._declared.dtype is not None or any(map(_asks_for_dtype, inner))
-
-
-def _float_dtype(key: str, current: Mapping[str, mx.array], spec: Spec) -> mx.Dtype:
-    """The dtype that the block has for a tensor, whether or not its layer is packed there."""
-    layer = key.rpartition(".")[0]
-    held = [current.get(name) for name in (key, f"{layer}.scales", f"{layer}.weight")]
-    floats = (a.dtype for a in held if a is not None and mx.issubdtype(a.dtype, mx.floating))
-    return next(floats, getattr(mx, spec.dtype or "float32"))
-
-
-def evaluated(arrays: dict[str, mx.array], plan: Plan) -> dict[str, mx.array]:
-    """Read the arrays, one at a time so that the stored form of only one is held."""
-    for key in arrays:
-        arrays[key] = array = mx.contiguous(arrays[key])
-        try:
-            mx.eval(array)
-        except RuntimeError as error:
-            raise BlockforgeError(
-                f"cannot read {key} of {plan.checkpoint.label}: {error}"
-            ) from None
-        if array.dtype == mx.float16 and _overflowed(array, key, plan):
-            raise BlockforgeError(
-                f"{plan.checkpoint.label}: {key} has values too large for float16; "
-                "use bfloat16 or float32"
-            )
-    return arrays
-
-
-def _overflowed(array: mx.array, key: str, plan: Plan) -> bool:
-    slot = plan.slots.get(key)
-    was_float16 = slot is not None and plan.checkpoint.entry(slot.names[0]).dtype == "float16"
-    return not was_float16 and bool(mx.isinf(array).any())
-
-
-def attach(block: Block, plan: Plan, arrays: Mapping[str, mx.array]) -> None:
-    """Put checked arrays into the block. Nothing here can fail halfway."""
-    if plan.overflows_float16:
-        change = {"overflows_float16": True}
-        block.redeclare(**({"ffn": change} if plan.spec.type == "residual" else change))
-    already = block.weights_spec.packings()
-    block.pack({path: p for path, p in plan.spec.packings().items() if path not in already})
-    block.update(tree_unflatten(block.as_parameters(arrays)))
+def filled(block: AnyBlock, weights: Mapping[str, mx.array]) -> AnyBlock:
+    """The block with these arrays, in eval mode. They are checked, so this can't fail halfway."""
+    block.update(tree_unflatten(block.as_parameters(weights)))
     block.eval()
+    return block

@@ -4,59 +4,73 @@ import json
 from collections.abc import Mapping
 from typing import NamedTuple, Self
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, ValidationError
 
 from blockforge.config.parse import parse_spec
 from blockforge.errors import BlockforgeError, shown
-from blockforge.families.layouts import find_layout
-from blockforge.families.sites import Site
+from blockforge.layouts.catalog import find_layout, float_ffn
+from blockforge.layouts.location import Location
+from blockforge.presets import all_presets
 from blockforge.sources.model_config import parse_json
-from blockforge.spec import Spec
+from blockforge.spec import DenseSpec, Spec
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
-VERSION_KEY = "blockforge.format_version"
+_VERSION_KEY = "blockforge.format_version"
 _SPEC_KEY = "blockforge.spec"
-_SITE_KEY = "blockforge.site"
+_LOCATION_KEY = "blockforge.site"
 
 
-class _StoredSite(NamedTuple):
+class _StoredLocation(BaseModel):
+    model_config = ConfigDict(extra="forbid", defer_build=True)
+
     prefix: str
     layout: str
     norms: tuple[str, ...]
+    key_map: dict[str, str] = {}
 
 
 class Saved(NamedTuple):
     spec: Spec
-    site: Site
-
-    def stored_names(self) -> set[str]:
-        return {name for slot in self.site.slots(self.spec).values() for name in slot.names}
+    location: Location
 
     def to_metadata(self) -> dict[str, str]:
-        site = _StoredSite(self.site.prefix, self.site.layout.name, self.site.norms)
+        prefix, layout, norms, renamed = self.location
+        at = _StoredLocation(prefix=prefix, layout=layout.name, norms=norms, key_map=dict(renamed))
         return {
             "format": "mlx",
-            VERSION_KEY: str(FORMAT_VERSION),
+            _VERSION_KEY: str(FORMAT_VERSION),
             _SPEC_KEY: json.dumps(self.spec.to_dict()),
-            _SITE_KEY: json.dumps(site._asdict()),
+            _LOCATION_KEY: at.model_dump_json(exclude_defaults=True),
         }
 
     @classmethod
     def from_metadata(cls, metadata: Mapping[str, str], label: str) -> Self | None:
         """None for a file that `save` did not write."""
-        if (version := metadata.get(VERSION_KEY)) is None:
+        if (version := metadata.get(_VERSION_KEY)) is None:
             return None
-        if version != str(FORMAT_VERSION):
+        if version not in ("1", str(FORMAT_VERSION)):
             raise BlockforgeError(
-                f"{label} has format version {shown(version)}, and this blockforge reads version "
-                f"{FORMAT_VERSION}; upgrade blockforge"
+                f"{label} has format version {shown(version)}, and this blockforge reads up to "
+                f"version {FORMAT_VERSION}; upgrade blockforge"
             )
         try:
             spec = parse_spec(parse_json(metadata.get(_SPEC_KEY, ""), _SPEC_KEY))
             spec.require_dim()
-            site = TypeAdapter(_StoredSite).validate_json(metadata.get(_SITE_KEY, ""))
-            return cls(spec, Site(site.prefix, find_layout(site.layout), site.norms))
+            at = _StoredLocation.model_validate_json(metadata.get(_LOCATION_KEY, ""))
+            location = Location(at.prefix, find_layout(at.layout), at.norms, at.key_map)
         except (BlockforgeError, ValidationError) as error:
-            cause = f"{_SITE_KEY} is malformed" if isinstance(error, ValidationError) else error
+            cause = f"{_LOCATION_KEY} is malformed" if isinstance(error, ValidationError) else error
             raise BlockforgeError(f"{label} has damaged metadata: {cause}") from None
+        return cls(_from_version_1(spec, location) if version == "1" else spec, location)
+
+
+def _from_version_1(spec: Spec, location: Location) -> Spec:
+    """Version 1 had no `overflows_float16`. T5 is recognised by its names, or as a preset."""
+    ffn = float_ffn(spec)
+    if not isinstance(ffn, DenseSpec):
+        return spec
+    as_t5 = ffn.replace(dtype=None, dropout=None).to_dict() | {"overflows_float16": True}
+    is_preset = any(preset.spec == as_t5 for preset in all_presets().values())
+    is_t5 = is_preset or location.layout.overflows_float16
+    return spec.replace_in_ffn(overflows_float16=True) if is_t5 else spec

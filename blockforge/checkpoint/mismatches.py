@@ -1,13 +1,18 @@
 """Every way in which stored names, shapes and dtypes differ from those that a spec needs."""
 
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 
-from blockforge.errors import KeyPath, Problem, SpecError, listed
-from blockforge.families.layouts import Slot
-from blockforge.families.sites import Site
+from blockforge.errors import BlockforgeError, KeyPath, Problem, SpecError, listed
+from blockforge.layouts.location import Location
+from blockforge.layouts.names import TensorNames
+from blockforge.layouts.stored_tensor import StoredTensor
 from blockforge.sources.checkpoint import Checkpoint
 from blockforge.sources.headers import FLOATS, Entry
+from blockforge.sources.in_memory import InMemoryCheckpoint
 from blockforge.spec import Spec, Tensor
+
+LAYOUT_RULE = "checkpoint-layout"
 
 _SPEC_FIELDS = {"ffn": "ffn", "experts": "expert", "shared": "shared", "norm": "norm"}
 
@@ -19,41 +24,51 @@ class CheckpointError(SpecError):
         return "\n".join(problem.message for problem in self.problems)
 
 
+@contextmanager
+def errors_about(label: str) -> Iterator[None]:
+    """Put a file's name in front of errors from code that doesn't know it."""
+    try:
+        yield
+    except BlockforgeError as error:
+        raise CheckpointError(Problem((), LAYOUT_RULE, f"{label}: {error}")) from None
+
+
 def find_mismatches(
     spec: Spec,
-    site: Site,
-    slots: Mapping[str, Slot],
-    checkpoint: Checkpoint,
-    names: Collection[str],
+    location: Location,
+    tensors: Mapping[str, StoredTensor],
+    checkpoint: Checkpoint | InMemoryCheckpoint,
+    names: TensorNames,
 ) -> list[Problem]:
-    """Opens only the shards that hold the slots' tensors."""
-    stored: dict[object, Problem] = {}
+    """Opens only the shards that hold these tensors."""
+    found: dict[object, Problem] = {}
     for key, tensor in spec.tensors().items():
         kinds: dict[object, str] = {}  # hundreds of experts are alike
-        for name in filter(names.__contains__, slots[key].names):
+        for name in filter(checkpoint.names.__contains__, tensors[key].names):
             kinds.setdefault(checkpoint.entry(name)[:2], name)
         for name in kinds.values():
-            for problem in _misfits(spec, key, tensor, slots[key], checkpoint.entry(name)):
+            for problem in _misfits(spec, key, tensor, tensors[key], checkpoint.entry(name)):
                 where = f"{checkpoint.label_of(name)}: {listed([name])}"
-                # One expert speaks for all, and one half of a fused tensor for both.
-                stored.setdefault(
-                    (slots[key].names, problem.rule),
+                # Report only one of the experts, and only one half of a fused tensor.
+                found.setdefault(
+                    (tensors[key].names, problem.rule),
                     problem._replace(message=f"{where} {problem.message}"),
                 )
-    owned = site.owned([*names, *checkpoint.unlisted()])
-    return [*stored.values(), *_name_problems(slots, owned, names, checkpoint.label)]
+    unlisted = checkpoint.unlisted()
+    claimed = location.claimed_names(spec, TensorNames([*names, *unlisted]) if unlisted else names)
+    return [*found.values(), *_name_problems(tensors, claimed, checkpoint.names, checkpoint.label)]
 
 
 def _name_problems(
-    slots: Mapping[str, Slot], owned: list[str], names: Collection[str], label: str
+    tensors: Mapping[str, StoredTensor], claimed: list[str], names: Collection[str], label: str
 ) -> Iterator[Problem]:
-    keys = {name: key for key, slot in slots.items() for name in slot.names}
+    keys = {name: key for key, stored in tensors.items() for name in stored.names}
     if missing := [name for name in keys if name not in names]:
         path, advice = _part_of(keys[missing[0]]), ""
         if all(keys[name].endswith(".bias") for name in missing):
             path, advice = (*path, "bias"), "; if the model has no bias there, set it to false"
         yield Problem(path, "missing-tensor", f"{label}: missing {listed(missing)}{advice}")
-    if extra := [name for name in owned if name not in keys]:
+    if extra := [name for name in claimed if name not in keys]:
         advice = ""
         if all(name.endswith(".bias") for name in extra):
             advice = "; if the model has a bias there, set it to true"
@@ -61,10 +76,12 @@ def _name_problems(
         yield Problem((), "extra-tensor", message)
 
 
-def _misfits(spec: Spec, key: str, tensor: Tensor, slot: Slot, entry: Entry) -> Iterator[Problem]:
-    if cause := _dtype_misfit("uint8" if slot.byte_blocks else tensor.dtype, entry.dtype):
+def _misfits(
+    spec: Spec, key: str, tensor: Tensor, stored: StoredTensor, entry: Entry
+) -> Iterator[Problem]:
+    if cause := _dtype_misfit("uint8" if stored.byte_blocks else tensor.dtype, entry.dtype):
         yield Problem((), "tensor-dtype", cause)
-    elif entry.shape != (shape := slot.stored_shape(tensor.shape)):
+    elif entry.shape != (shape := stored.stored_shape(tensor.shape)):
         cause = f"has shape {entry.shape}, but the block's {key} needs {shape}"
         if entry.shape == (*shape[:-2], *shape[:-3:-1]):
             cause += "; if it is stored transposed, name its layout, or use `transposed`"

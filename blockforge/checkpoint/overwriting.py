@@ -27,7 +27,7 @@ def _contents_lost(target: Path, names: Collection[str]) -> str | None:
     try:
         old = read_header(target)
         saved = Saved.from_metadata(old.metadata, "it")
-        replaced = {*names, *(saved.stored_names() if saved else ())}
+        replaced = {*names, *(saved.location.stored_names(saved.spec) if saved else ())}
     except BlockforgeError:
         return "it exists, and is not a safetensors file that this blockforge can read"
     if lost := [name for name in old.entries if name not in replaced]:

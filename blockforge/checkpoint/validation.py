@@ -1,37 +1,29 @@
-"""`validate --checkpoint`: whether specs fit a checkpoint, from its headers alone."""
+"""`validate --checkpoint`: whether specs fit a checkpoint, from its headers and config alone."""
 
 import re
-from bisect import bisect_left
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
-from blockforge.checkpoint.metadata import VERSION_KEY
-from blockforge.checkpoint.mismatches import CheckpointError
-from blockforge.checkpoint.plan import plan_for
+from blockforge.checkpoint.agreement import CONFIG_RULE, disagreements
+from blockforge.checkpoint.mismatches import LAYOUT_RULE, CheckpointError
+from blockforge.checkpoint.model import OpenModel
+from blockforge.checkpoint.plan import plan_block
 from blockforge.errors import Problem, SpecError, listed
-from blockforge.families.sites import ffn_prefixes
-from blockforge.sources.checkpoint import Checkpoint
 from blockforge.spec import Spec
-
-_NOT_FOUND = "checkpoint-layout"
 
 
 def checkpoint_problems(
-    specs: Sequence[Spec], checkpoint: Checkpoint, prefix: str = "", layout: str | None = None
+    specs: Sequence[Spec], model: OpenModel, prefix: str = "", layout: str | None = None
 ) -> list[list[Problem]]:
     """The problems of each of one file's specs. A damaged checkpoint raises instead.
 
     With no prefix, each spec must fit some FFN of the checkpoint, and the other layers of that
     stack must each fit one of the specs, unless they are another type of block.
     """
-    is_one_block = bool(prefix) or VERSION_KEY in checkpoint.metadata
-    prefixes = [prefix] if is_one_block else ffn_prefixes(checkpoint.names) or [""]
+    is_one_block = bool(prefix or model.saved)
+    prefixes = [prefix] if is_one_block else [*model.ffn_prefixes] or [""]
     if prefixes == ["ffn"] and not is_one_block:
         prefixes.append("")  # a residual block under its own keys
-    ordered = sorted(checkpoint.names)
-    results = [
-        {at: _problems_at(spec, checkpoint, at, layout, _near(at, ordered)) for at in prefixes}
-        for spec in specs
-    ]
+    results = [{at: _problems_at(model, spec, at, layout) for at in prefixes} for spec in specs]
     unfitted = [at for at in prefixes if all(result[at] for result in results)]
     return [_summary(result, unfitted) for result in results]
 
@@ -39,8 +31,8 @@ def checkpoint_problems(
 def _summary(result: dict[str, list[Problem]], unfitted: list[str]) -> list[Problem]:
     stacks = {_stack_of(at) for at, problems in result.items() if not problems}
     if not stacks:
-        return min(result.values(), key=lambda found: (found[0].rule == _NOT_FOUND, len(found)))
-    odd = [at for at in unfitted if _stack_of(at) in stacks and result[at][0].rule != _NOT_FOUND]
+        return min(result.values(), key=_distance)
+    odd = [at for at in unfitted if _stack_of(at) in stacks and result[at][0].rule != LAYOUT_RULE]
     if not odd:
         return []
     others = f"; nor does it fit {listed(odd[1:])}" if odd[1:] else ""
@@ -48,34 +40,29 @@ def _summary(result: dict[str, list[Problem]], unfitted: list[str]) -> list[Prob
     return [problem._replace(message=problem.message + advice) for problem in result[odd[0]]]
 
 
+def _distance(problems: list[Problem]) -> tuple[bool, bool, int]:
+    """How far a spec is from an FFN. The nearest is the one that it was most likely meant for."""
+    rule = problems[0].rule if problems else CONFIG_RULE
+    return rule == LAYOUT_RULE, rule != CONFIG_RULE, len(problems)
+
+
 def _stack_of(prefix: str) -> str:
     return re.sub(r"[0-9]+", "N", prefix)
 
 
-def _near(prefix: str, ordered: list[str]) -> dict[str, None]:
-    """The names in the layer around a prefix; a large model has 100,000 in all."""
-    layer = re.match(r"(.*\.)?[0-9]+\.", f"{prefix}.")
-    start = layer[0] if layer else ""
-    near = ordered[bisect_left(ordered, start) : bisect_left(ordered, f"{start}\U0010ffff")]
-    return dict.fromkeys(near if any(name.startswith(prefix) for name in near) else ordered)
-
-
-def _problems_at(
-    spec: Spec, checkpoint: Checkpoint, prefix: str, layout: str | None, names: Collection[str]
-) -> list[Problem]:
+def _problems_at(model: OpenModel, spec: Spec, prefix: str, layout: str | None) -> list[Problem]:
     if spec.dim is None:
         # The width is left to the caller, so any that these tensors have will do.
-        here = [name for name in names if name.startswith(prefix)]
-        sizes = {size for name in here for size in checkpoint.entry(name).shape}
-        sized = [_with_dim(spec, dim) for dim in sorted(sizes)]
-        tries = [_problems_at(one, checkpoint, prefix, layout, names) for one in sized if one]
-        message = f"{checkpoint.label} has no tensors under {prefix!r} that could fit"
-        return min(tries, key=len, default=[Problem((), _NOT_FOUND, message)])
+        shapes = {model.checkpoint.entry(name).shape for name in model.names.under(prefix)}
+        sized = [_with_dim(spec, dim) for dim in sorted({n for shape in shapes for n in shape})]
+        tries = [_problems_at(model, one, prefix, layout) for one in sized if one]
+        message = f"{model.label} has no tensors under {prefix!r} that could fit"
+        return min(tries, key=_distance, default=[Problem((), LAYOUT_RULE, message)])
     try:
-        plan_for(spec, checkpoint, prefix, layout, names=names)
+        plan = plan_block(model, spec, prefix, layout)
     except CheckpointError as error:
         return list(error.problems)
-    return []
+    return disagreements(model, spec, plan.location.prefix)
 
 
 def _with_dim(spec: Spec, dim: int) -> Spec | None:

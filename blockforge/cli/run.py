@@ -64,7 +64,7 @@ def run(args: Namespace) -> int:
     given = read_input(args.input, dim) if args.input else None
     shape = (1, args.tokens or _DEFAULT_TOKENS, dim) if given is None else given.shape
     plan = None if args.weights is None else _plan(spec, args)
-    _require_memory(_as_loaded(spec, plan) if plan else spec, prod(shape[:-1]), plan is None)
+    _require_memory(_as_loaded(plan) if plan else spec, prod(shape[:-1]), plan is None)
     try:
         return _run(spec, plan, given, shape, args)
     except RuntimeError as error:
@@ -115,14 +115,13 @@ def _ready_block(spec: Spec, plan: "Plan | None", seed: int) -> Any:
     from blockforge.backend import mx, parameters_of
     from blockforge.factory import build
 
+    if plan:
+        from blockforge.checkpoint.loading import build_planned
+
+        return build_planned(plan)
     mx.random.seed(seed)
     block = build(spec)
     block.eval()
-    if plan:
-        from blockforge.checkpoint.loading import load_planned
-
-        load_planned(block, plan)
-        return block
     with progress("drawing weights"):
         for array in parameters_of(block).values():  # one at a time, to bound the temporaries
             mx.eval(array)
@@ -131,17 +130,18 @@ def _ready_block(spec: Spec, plan: "Plan | None", seed: int) -> Any:
 
 
 def _plan(spec: Spec, args: Namespace) -> "Plan":
-    from blockforge.checkpoint.plan import plan_for
+    from blockforge.checkpoint.model import OpenModel
+    from blockforge.checkpoint.plan import plan_block
     from blockforge.sources.checkpoint import Checkpoint
 
-    return plan_for(spec, Checkpoint(args.weights), args.prefix.rstrip("."), args.layout)
+    model = OpenModel(Checkpoint(args.weights))
+    return plan_block(model, spec, args.prefix.rstrip("."), args.layout)
 
 
-def _as_loaded(spec: Spec, plan: "Plan") -> Spec:
-    """The spec with the dtype and the quantization that its checkpoint will give it."""
-    stored = {plan.checkpoint.entry(slot.names[0]).dtype for slot in plan.slots.values()}
-    dtype = spec.dtype or min(stored & {"bfloat16", "float16"}, default="float32")
-    return (plan.spec if plan.spec.quantization else spec).replace(dtype=dtype)
+def _as_loaded(plan: "Plan") -> Spec:
+    """The plan's spec with the dtype that its checkpoint will give it."""
+    dtypes = {dtype for layer in plan.layers.values() for dtype in layer.dtypes.values()}
+    return plan.spec.replace(dtype=min(dtypes & {"bfloat16", "float16"}, default="float32"))
 
 
 def _require_memory(spec: Spec, tokens: int, is_drawn: bool) -> None:

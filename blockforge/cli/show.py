@@ -9,7 +9,7 @@ from typing import Any
 from blockforge.cli.arguments import add_spec_arguments, overrides_from, spec_from
 from blockforge.cli.terminal import emit, emit_json, note, readable_bytes, readable_count, table
 from blockforge.config.loading import checked_specs, names_a_file, open_config
-from blockforge.config.writing import spec_to_yaml
+from blockforge.config.writing import to_yaml
 from blockforge.presets import Preset, all_presets
 from blockforge.spec import DenseSpec, Spec
 
@@ -83,7 +83,7 @@ def _show_one(spec: Spec, preset: Preset | None, as_json: bool) -> None:
     if as_json:
         emit_json(_record(spec) | {"source": preset and preset.source})
         return
-    emit(spec_to_yaml(spec))
+    emit(to_yaml(spec.to_dict()))
     emit()
     rows = [("" if n else "formula", part) for n, part in enumerate(spec.formula.split("; "))]
     rows += _cost_rows(spec) if spec.dim else []

@@ -124,17 +124,18 @@ def _checkpoint_check(args: Namespace) -> CheckpointCheck:
         if args.prefix or args.layout:
             raise UsageError("--prefix and --layout need --checkpoint")
         return lambda specs: {}
+    from blockforge.checkpoint.model import OpenModel
     from blockforge.checkpoint.validation import checkpoint_problems
     from blockforge.sources.checkpoint import Checkpoint
 
-    checkpoint, prefix = Checkpoint(args.checkpoint), args.prefix.rstrip(".")
+    model, prefix = OpenModel(Checkpoint(args.checkpoint)), args.prefix.rstrip(".")
 
     def check(specs: Mapping[str, Spec]) -> Mapping[str, list[Problem]]:
         if not specs:
             return {}
         distinct = list(dict.fromkeys(specs.values()))
         try:
-            found = checkpoint_problems(distinct, checkpoint, prefix, args.layout)
+            found = checkpoint_problems(distinct, model, prefix, args.layout)
         except UsageError:
             raise
         except BlockforgeError as error:

@@ -29,8 +29,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    from blockforge.checkpoint.loading import load_weights
-    from blockforge.factory import build
+    from blockforge.checkpoint.loading import build_planned
+    from blockforge.checkpoint.model import OpenModel
+    from blockforge.checkpoint.plan import plan_block
+    from blockforge.sources.checkpoint import Checkpoint
     from blockforge.verification.capture import read_capture
     from blockforge.verification.verdict import verify
 
@@ -38,9 +40,11 @@ def run(args: Namespace) -> int:
     x, expected = read_capture(args.io)
     if spec.dim is None and x.ndim:
         spec = parse_spec(spec, dim=x.shape[-1])
+    spec.require_dim()
+    model = OpenModel(Checkpoint(args.weights))
     unrounded = spec.replace(dtype=None, quantization=None)
     block, *exact = (
-        load_weights(build(one), args.weights, args.prefix, layout=args.layout)
+        build_planned(plan_block(model, one, args.prefix.rstrip("."), args.layout))
         for one in dict.fromkeys([spec, unrounded])
     )
     with progress("verifying"):

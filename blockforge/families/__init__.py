@@ -1,1 +1,1 @@
-"""What released models compute and how they store it: tables, and a small interpreter."""
+"""From the config of a released model to the specs of its FFNs: a table, and its reader."""

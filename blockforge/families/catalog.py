@@ -52,9 +52,7 @@ def find_family(config: Mapping[str, Any]) -> tuple[Family, Mapping[str, Any]]:
     if not isinstance(config, Mapping):
         raise BlockforgeError(f"a model's config is a mapping, not {shown(config)}")
     if isinstance(config.get("transformer"), Mapping) and "model_type" not in config:
-        config = config[
-            "transformer"
-        ]  # Lightricks keeps it under this key, beside the VAE's config
+        config = config["transformer"]  # Lightricks keeps it here, beside the VAE's config
     family = _by_class(_named(_name_in(config)), config)
     if "wraps" not in family:
         return family, config

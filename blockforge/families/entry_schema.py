@@ -46,6 +46,7 @@ class _Block(_Location):
     ffn: _Ffn | None = None
     moe: _Moe | None = None
     residual: _Residual | None = None
+    has_ffn: bool | None = None
     refuse: str | None = None
     no_residual: str | None = None
 

@@ -1,5 +1,6 @@
 """A family's entry as it applies to one layer of one config: its spec, and where it may lie."""
 
+import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -9,12 +10,13 @@ from typing import Any, NamedTuple
 
 from blockforge.config.parse import parse_spec
 from blockforge.errors import BlockforgeError, KeyPath, SpecError, dotted, shown, suggestion
-from blockforge.families.catalog import Family, merged
+from blockforge.families.catalog import Family, find_family, merged
 from blockforge.families.expressions import ConfigValues, as_list
-from blockforge.families.layouts import Layout, forms_of, joined
 from blockforge.families.model_classes import ForeignClass, foreign_classes
-from blockforge.families.sites import Site
 from blockforge.families.unread_fields import MAX_LAYERS, UnreadField, contradicting, unread_fields
+from blockforge.layouts.catalog import Layout, forms_of
+from blockforge.layouts.location import Location
+from blockforge.layouts.names import joined
 from blockforge.spec import Spec
 
 # Prefixes that a head, a multimodal wrapper or a single-file export adds to a model's tensor names.
@@ -64,7 +66,11 @@ class ModelLayer(NamedTuple):
     is_moe: bool
     stack: _Stack
 
-    def sites(self) -> Iterator[Site]:
+    @property
+    def has_ffn(self) -> bool:
+        return self.entry.get("has_ffn") is not False
+
+    def locations(self) -> Iterator[Location]:
         """Every place where a checkpoint of this family may keep the block."""
         own_roots = self.entry.get("roots") or {}
         for root in dict.fromkeys([*_ROOTS, *own_roots]):
@@ -75,7 +81,18 @@ class ModelLayer(NamedTuple):
             modules, layouts = as_list(entry["module"]), layouts_in(entry)
             norms = [entry.get("norms", []), *filter(None, [entry.get("old_norms")])]
             for block, module, layout, names in product(blocks, modules, layouts, norms):
-                yield Site(joined(block, module), layout, tuple(joined(block, n) for n in names))
+                yield Location(
+                    joined(block, module), layout, tuple(joined(block, n) for n in names)
+                )
+
+    def usual_location(self) -> Location:
+        """The first of `locations`, without what a checkpoint may put before the base model."""
+        block = as_list(self.entry["block"])[0].format(layer=self.number)
+        return Location(joined(block, as_list(self.entry["module"])[0]), layouts_in(self.entry)[0])
+
+    def as_pattern(self, prefix: str) -> str:
+        """One of this layer's prefixes, with `{layer}` for its number."""
+        return re.sub(rf"(?<![^.]){self.number}(?![^.])", "{layer}", prefix, count=1)
 
     def has_offset_stored(self, names: Collection[str], shape_of: ShapeOf) -> bool | None:
         """Whether mlx-lm has added the norm's offset to its weight. None if nothing shows it."""
@@ -85,10 +102,8 @@ class ModelLayer(NamedTuple):
         if not (ending := self.entry.get("offset_stored_with_conv")):
             return False
         # When mlx-lm adds the offset, it also transposes each convolution's weight from
-        # (channels, 1, size) to (channels, size, 1). A nearby layer's is likely in the same shard.
-        near = tuple(f".{number}.{ending}" for number in (self.number, self.number - 1))
-        kernels = [name for name in names if name.endswith(ending)]
-        if kernel := min(kernels, key=lambda name: not name.endswith(near), default=None):
+        # (channels, 1, size) to (channels, size, 1).
+        if kernel := next((name for name in names if name.endswith(ending)), None):
             shape = shape_of(kernel)
             if len(shape) == 3 and shape[1] != shape[2]:
                 return shape[2] == 1
@@ -125,6 +140,8 @@ class ModelLayer(NamedTuple):
     def _entry_spec(self, residual: bool) -> Spec:
         """The spec that the entry's formulas give, whatever else the config holds."""
         name = self.entry["name"]
+        if not self.has_ffn:
+            raise BlockforgeError(f"{name}: this layer has no FFN")
         if reason := self.entry.get("refuse"):
             raise BlockforgeError(f"{name}: this FFN cannot be imported: {reason}")
         formulas = self._moe() if self.is_moe else self.entry["ffn"]
@@ -168,6 +185,12 @@ def layers_of(family: Family, config: Mapping[str, Any], stack: str | None) -> l
         raise BlockforgeError(f"the layer count must be a number from 1 to {MAX_LAYERS}{read}")
     shared = _Stack(family, config, stack)
     return [_layer(shared, number) for number in range(int(count))]
+
+
+def stacks_of(config: Mapping[str, Any]) -> dict[str | None, list[ModelLayer]]:
+    """The layers of each stack of a model. A single stack has no name."""
+    family, text_config = find_family(config)
+    return {name: layers_of(family, text_config, name) for name in family.get("stacks") or [None]}
 
 
 def layouts_in(entry: Family) -> list[Layout]:

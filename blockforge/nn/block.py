@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import reduce
-from typing import Any
+from typing import cast
 
 from blockforge.backend import dtype_name, mx, nn, parameters_of, tree_unflatten
 from blockforge.errors import BlockforgeError, shown
@@ -18,7 +18,6 @@ _FLOATS = (mx.float32, mx.bfloat16, mx.float16)
 class Block(nn.Module):
     """The base of plain, gated, moe and residual blocks."""
 
-    # What the user asked for. Without a dtype there, loaded weights keep the checkpoint's.
     _declared: Spec
     _has_checked_float16 = False
 
@@ -33,12 +32,17 @@ class Block(nn.Module):
     @property
     def weights_spec(self) -> Spec:
         """`spec`, but also for a callable activation, which it gives as `identity`."""
+        return self._in_current_dtype(self.requested_spec)
+
+    @property
+    def requested_spec(self) -> Spec:
+        """The spec with the layers' quantization, but with a dtype only if one was asked for."""
         packings = {
             path: packing
             for path in self._declared.projections()
             if (packing := packing_of(without_adapter(self.projection(path))))
         }
-        return self._in_current_dtype(self._declared.with_packings(packings))
+        return self._declared.with_packings(packings)
 
     def layer_path(self, path: str) -> str:
         """Where the layer is that plays a role of the spec, such as `ffn.gate_proj`."""
@@ -101,11 +105,11 @@ class Block(nn.Module):
                 "for integer weights, use nn.quantize"
             )
         name = dtype_name(dtype) if dtype in _FLOATS else None
-        cast = self.cast_parameters(dtype, predicate)
+        arrays = self.cast_parameters(dtype, predicate)
         if not in_transform():
-            require_no_overflow(cast)
-        self.update(tree_unflatten(cast) if cast else {})
-        self.redeclare(dtype=name)
+            require_no_overflow(arrays)
+        self.update(tree_unflatten(arrays) if arrays else {})
+        self.redeclare(self._declared.replace(dtype=name))
 
     def cast_parameters(
         self, dtype: mx.Dtype, predicate: Callable[[mx.Dtype], bool] | None = None
@@ -118,22 +122,25 @@ class Block(nn.Module):
             if mx.issubdtype(array.dtype, mx.floating) and (not predicate or predicate(array.dtype))
         }
 
-    def redeclare(self, **changes: Any) -> None:
-        """Change fields of the spec that need no other layers, here and in the blocks inside."""
-        self._declared = self._declared.replace(**changes)
-        for name, inner in self._declared.inner_specs().items():
+    def redeclare(self, spec: Spec) -> None:
+        """Take on a spec that needs no other layers, here and in the blocks inside."""
+        self._declared = spec
+        for name, inner in spec.inner_specs().items():
             module = self["experts" if name == "expert" else name]
-            module._declared = inner
             if isinstance(module, Block):
-                module.redeclare(dtype=self._declared.dtype)
+                module.redeclare(cast(Spec, inner.replace(dtype=spec.dtype)))
+            else:
+                module._declared = inner
 
     def pack(self, packings: Mapping[str, Packing]) -> None:
         """Quantize the float projections at these paths, routers included."""
         for path, packing in packings.items():
             layer = self.projection(path)
+            if "scales" in layer:
+                continue
             if isinstance(layer, Router):
                 layer = layer.quantized(packing)
-            elif "scales" not in layer:  # a fused layer comes twice
+            else:
                 layer = layer.to_quantized(**packing._asdict())
             self.update_modules(tree_unflatten([(self.layer_path(path), layer)]))
 

@@ -33,13 +33,6 @@ def find_config(folder: Folder) -> ModelConfig | None:
     return ModelConfig(folder.label_of(names[0]), read_json(folder.fetch(names[0])))
 
 
-def require_config(folder: Folder) -> ModelConfig:
-    if config := find_config(folder):
-        return config
-    names = " or ".join(_CONFIG_NAMES)
-    raise BlockforgeError(f"{folder.label} has no {names}{folder.why_incomplete}")
-
-
 def is_config_name(name: str) -> bool:
     return name.lower().endswith(".json") and not is_index_name(name)
 

@@ -34,6 +34,9 @@ class Packing(NamedTuple):
     bits: int
     mode: str
 
+    def __str__(self) -> str:
+        return f"{self.bits}-bit {self.mode} in groups of {self.group_size}"
+
     def misfit(self, width: int) -> str | None:
         """Why an input of this width can't be packed, and what would work."""
         if width % self.group_size == 0:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from blockforge.backend import dtype_name, mx, parameters_of
-from blockforge.checkpoint.loading import require_block, require_own_layers
 from blockforge.errors import BlockforgeError, listed
 from blockforge.nn.block import Block
 from blockforge.nn.finite import is_finite
+from blockforge.nn.requirements import require_block, require_own_layers
 from blockforge.plain_mlx.copies import with_parameters
 from blockforge.spec import ResidualSpec
 from blockforge.verification import notes

@@ -10,6 +10,7 @@ from checkpoint.support import (
     PLAIN,
     PREFIX,
     RESIDUAL,
+    WIDE,
     bits,
     refusal,
     tensors_for,
@@ -126,6 +127,38 @@ def test_values_too_large_for_float16_are_refused(tmp_path):
     tensors = tensors_for(GATED) | {"up_proj.weight": mx.full((12, 8), 1e5)}
     message = refusal(GATED | {"dtype": "float16"}, write(tmp_path / "w", tensors))
     assert "up_proj.weight has values too large for float16" in message
+
+
+@pytest.mark.parametrize("value", [mx.nan, mx.inf, -mx.inf])
+@pytest.mark.parametrize("dtype", [mx.float32, mx.bfloat16, mx.float16])
+@pytest.mark.parametrize("quantization", [None, {"bits": 4}, {"mode": "mxfp4"}])
+def test_nan_and_inf_are_refused_by_name(tmp_path, value, dtype, quantization):
+    tensors = tensors_for(WIDE, PREFIX, dtype)
+    tensors[f"{PREFIX}.up_proj.weight"][:, ::7] = value
+    message = refusal(WIDE | {"quantization": quantization}, write(tmp_path / "w", tensors), PREFIX)
+    assert f"NaN or inf in {PREFIX}.up_proj.weight" in message
+
+
+def test_nan_in_a_router_or_in_one_expert_is_refused_by_name(tmp_path):
+    bf.save(bf.build(MOE), tmp_path / "saved", layout="qwen-moe")
+    for name in ("gate.weight", "experts.2.down_proj.weight"):
+        tensors = mx.load(str(tmp_path / "saved"), format="safetensors")
+        tensors[name][1] = mx.nan
+        assert refusal(MOE, write(tmp_path / "w", tensors)).endswith(f"NaN or inf in {name}")
+
+
+def test_a_selection_bias_may_switch_an_expert_off(tmp_path):
+    spec = MOE | {"selection_bias": True}
+    tensors = tensors_for(spec) | {"router.selection_bias": mx.array([0, -mx.inf, 0, 0])}
+    block = bf.load_weights(bf.build(spec), write(tmp_path / "w", tensors))
+    assert 1 not in block.route(mx.random.normal((50, 8)))[0].flatten().tolist()
+
+
+def test_a_weight_that_float16_loses_is_refused_before_it_is_quantized(tmp_path):
+    tensors = tensors_for(WIDE)
+    tensors["up_proj.weight"][0, 0] = 1e5
+    spec = WIDE | {"dtype": "float16", "quantization": {"mode": "mxfp4"}}
+    assert "too large for float16" in refusal(spec, write(tmp_path / "w", tensors))
 
 
 def test_float64_which_mlx_cannot_open(tmp_path):

@@ -1,3 +1,4 @@
+import json
 import os
 import stat
 import subprocess
@@ -29,7 +30,7 @@ from spec.strategies import specs
 
 import blockforge as bf
 from blockforge.backend import parameters_of
-from blockforge.families.layouts import all_layouts
+from blockforge.layouts.catalog import all_layouts
 
 VERSION_1 = Path(__file__).with_name("format_1")
 
@@ -61,6 +62,23 @@ def test_files_of_format_version_1(kind):
     io = mx.load(str(VERSION_1 / "io.safetensors"))
     block = bf.load(VERSION_1 / f"{kind}.safetensors")
     assert relative_error(block(io[f"{kind}.input"]), io[f"{kind}.output"]) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["t5_preset", "t5_names"])
+def test_a_t5_of_format_version_1_gains_its_float32_result(kind, path):
+    if kind == "t5_names":
+        spec = {"type": "plain", "dim": 2, "inner_dim": 3, "activation": "relu", "bias": False}
+        tensors, layout = {"wi.weight": mx.ones((3, 2)), "wo.weight": mx.ones((2, 3))}, "t5"
+    else:
+        spec = {"type": "plain", "dim": 512, "inner_dim": 2048, "activation": "relu", "bias": False}
+        tensors, layout = tensors_for(spec), "blockforge"
+    site = {"prefix": "", "layout": layout, "norms": []}
+    metadata = {"format_version": "1", "spec": json.dumps(spec), "site": json.dumps(site)}
+    metadata = {f"blockforge.{key}": value for key, value in metadata.items()}
+    assert bf.load(write(path, tensors, metadata)).spec.to_dict() == spec | {
+        "overflows_float16": True
+    }
+    assert not assert_round_trip(bf.build(spec), path, layout=layout).spec.overflows_float16
 
 
 @pytest.mark.parametrize(
@@ -118,6 +136,58 @@ def test_a_norm_with_an_unusual_name(path):
     assert "a.odd.weight" in mx.load(str(path))
     with pytest.raises(bf.BlockforgeError, match="each of the block's 1"):
         bf.save(bf.build(RESIDUAL), path, layout="llama", prefix="a.mlp", norms=["a", "b"])
+
+
+NAMES = {"gate_proj": "g", "up_proj": "u", "down_proj": "d"}
+
+
+@pytest.mark.parametrize(
+    "spec, options, names",
+    [
+        (GATED, {"key_map": NAMES}, "net.ff.g net.ff.u net.ff.d"),
+        (GATED, {"key_map": {"g": "gate_proj"}}, "net.ff.g net.ff.up_proj net.ff.down_proj"),
+        (GATED, {"key_map": NAMES | {"up_proj": "g"}, "layout": "up-first"}, "net.ff.g net.ff.d"),
+        (GATED, {"key_map": NAMES, "layout": "transposed"}, "net.ff.g net.ff.u net.ff.d"),
+        (
+            RESIDUAL,
+            {"key_map": {f"ffn.{key}": name for key, name in NAMES.items()} | {"norm": "net.ln"}},
+            "net.ff.g net.ff.u net.ff.d net.ln",
+        ),
+        (
+            MOE | {"num_experts": 2},
+            {"key_map": {f"experts.{key}": f"e{{expert}}.{name}" for key, name in NAMES.items()}},
+            "net.ff.router " + " ".join(f"net.ff.e{n}.{name}" for n in "01" for name in "gud"),
+        ),
+    ],
+)
+def test_key_map_writes_what_it_reads(path, spec, options, names):
+    block = bf.build(spec)
+    for _ in range(2):  # the second replaces the first
+        assert_round_trip(block, path, prefix="net.ff", **options)
+    stored = mx.load(str(path))
+    assert stored.keys() == {f"{name}.weight" for name in names.split()}
+    for source in (path, write(path.with_name("foreign"), stored)):
+        assert bits(bf.load_weights(bf.build(spec), source, "net.ff", **options)) == bits(block)
+    assert bits(bf.load_weights(bf.build(spec), path)) == bits(block)
+
+
+def test_key_map_mistakes_write_nothing(path):
+    for spec, key_map, cause in [
+        (GATED, {"gate_prj": "g"}, "did you mean 'gate_proj'"),
+        (GATED, NAMES | {"up_proj": "g"}, "to both"),
+        (PLAIN, {"proj_in": "c_fc", "proj_out": "c_proj"}, r"layout \(gpt2 or gpt-bigcode\)"),
+    ]:
+        with pytest.raises(bf.BlockforgeError, match=cause):
+            bf.save(bf.build(spec), path, key_map=key_map)
+    with pytest.raises(bf.BlockforgeError, match="cannot hold both"):
+        bf.save(bf.build(GATED), path, layout="phi3", key_map=NAMES)
+    assert not path.exists()
+
+
+def test_a_block_with_nan_is_saved_and_opened_whole(path):
+    block = bf.build(GATED)
+    block.up_proj.weight[0] = mx.nan
+    assert_round_trip(block, path)
 
 
 def test_the_ffn_of_a_saved_residual_block(path):
@@ -285,7 +355,7 @@ def test_what_cannot_be_saved(tmp_path, path):
 @pytest.mark.parametrize(
     "change, cause",
     [
-        ({"blockforge.format_version": "2"}, "format version '2'.*upgrade blockforge"),
+        ({"blockforge.format_version": "3"}, "format version '3'.*upgrade blockforge"),
         ({"blockforge.spec": '{"type": "gated"}'}, "damaged metadata"),
         ({"blockforge.site": "[]"}, "damaged metadata"),
         (None, "holds no spec"),

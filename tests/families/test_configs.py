@@ -6,19 +6,20 @@ import inspect
 import diffusers
 import numpy as np
 import pytest
+from checkpoint.support import write, write_json
 from transformers import CONFIG_MAPPING
 
 import blockforge as bf
 from blockforge.families.catalog import all_families
-from blockforge.families.importing import import_block
+from blockforge.families.choosing import choose_layer
 
 TEXT_FAMILIES = [
     name for name, family in all_families().items() if name in CONFIG_MAPPING and "ffn" in family
 ]
 
 
-def spec_of(config, *args, **options):
-    return import_block(config, *args, **options).spec
+def spec_of(config, *args, residual=False, **options):
+    return choose_layer(config, *args, residual=residual, **options).spec(residual)
 
 
 @pytest.mark.parametrize("name", TEXT_FAMILIES)
@@ -176,7 +177,7 @@ def test_a_config_that_names_a_field_otherwise_is_read():
 )
 def test_refusals_name_the_cause(config, options, cause):
     with pytest.raises(bf.BlockforgeError, match=cause):
-        import_block(config, **options)
+        spec_of(config, **options)
 
 
 @pytest.mark.parametrize(
@@ -203,9 +204,9 @@ def test_any_value_in_any_field_gives_a_spec_or_our_error(value):
 
 
 def test_t5_is_wider_in_float16_alone():
-    imported = import_block({"model_type": "t5"}, residual=True)
-    assert imported.spec.replace(dtype="float16").ffn.out_dtype == "float32"
-    assert imported.spec.replace(dtype="bfloat16").ffn.out_dtype is None
+    spec = spec_of({"model_type": "t5"}, residual=True)
+    assert spec.replace(dtype="float16").ffn.out_dtype == "float32"
+    assert spec.replace(dtype="bfloat16").ffn.out_dtype is None
 
 
 @pytest.mark.parametrize(
@@ -217,11 +218,13 @@ def test_t5_is_wider_in_float16_alone():
         ({}, "no `quantization`"),
     ],
 )
-def test_quantization_that_would_be_misread_is_refused(settings, cause):
-    names = {
+def test_quantization_that_would_be_misread_is_refused(settings, cause, tmp_path):
+    names = [
         f"model.layers.0.mlp.{p}_proj.{t}"
         for p in ("gate", "up", "down")
         for t in ("weight", "scales")
-    }
+    ]
+    write(tmp_path / "model.safetensors", {name: [0.0] for name in names})
+    write_json(tmp_path / "config.json", {"model_type": "llama"} | settings)
     with pytest.raises(bf.BlockforgeError, match=cause):
-        import_block({"model_type": "llama"} | settings).locate(names, None)
+        bf.from_pretrained(tmp_path)

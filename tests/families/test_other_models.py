@@ -7,11 +7,14 @@ import numpy as np
 import pytest
 
 import blockforge as bf
-from blockforge.families.importing import import_block
+from blockforge.families.choosing import choose_layer
+from blockforge.families.layers import stacks_of
 
 
 def spec_of(model_type, fields, layer=3, **options):
-    return import_block({"model_type": model_type} | fields, layer, **options).spec
+    return choose_layer({"model_type": model_type} | fields, layer, **options).spec(
+        options.get("residual", False)
+    )
 
 
 def jina(name):
@@ -144,9 +147,10 @@ def test_a_wrappers_own_fields_count_too():
 @pytest.mark.parametrize("name", [{"model_type": "whisper"}, {}])
 def test_whisper_with_openais_fields(name, stack):
     sizes = {"n_audio_state": 1280, "n_audio_layer": 32, "n_text_state": 640, "n_text_layer": 4}
-    imported = import_block(name | sizes, stack=stack)
+    layers = stacks_of(name | sizes)[stack]
+    spec = layers[0].spec(residual=False)
     expected = (1280, 5120, 32) if stack == "encoder" else (640, 2560, 4)
-    assert (imported.spec.dim, imported.spec.inner_dim, imported.layers) == expected
+    assert (spec.dim, spec.inner_dim, len(layers)) == expected
 
 
 def test_a_spec_written_by_hand_loads_beside_a_refused_config(tmp_path):

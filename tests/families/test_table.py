@@ -5,8 +5,8 @@ from pydantic import ValidationError
 
 from blockforge.families import catalog
 from blockforge.families.catalog import all_families, merged
+from blockforge.families.choosing import choose_layer
 from blockforge.families.entry_schema import FamilyEntry
-from blockforge.families.importing import import_block
 from blockforge.families.unread_fields import fields_read_by
 
 FAMILIES = [family for family in all_families().values() if "wraps" not in family]
@@ -47,5 +47,5 @@ def test_a_misspelt_key_is_an_error_when_the_entry_is_used(changes, key, monkeyp
     entry = merged(all_families()["mixtral"], changes)
     monkeypatch.setattr(catalog, "all_families", lambda: {"mixtral": entry})
     with pytest.raises(ValidationError) as caught:
-        import_block({"model_type": "mixtral"})
+        choose_layer({"model_type": "mixtral"})
     assert key in caught.value.errors()[0]["loc"]

@@ -9,7 +9,7 @@ from spec.strategies import specs
 
 from blockforge import BlockforgeError, load_spec, preset
 from blockforge.config.parse import parse_spec
-from blockforge.config.writing import spec_to_yaml
+from blockforge.config.writing import to_yaml
 
 
 def gated(**fields):
@@ -115,7 +115,7 @@ def test_specs_are_frozen():
 
 
 def test_yaml_keeps_eps_a_float_and_a_comment_a_comment():
-    text = spec_to_yaml(parse_spec(RESIDUAL), "from a\nscale: 9\u2028bias: 1\x1b[2J")
+    text = to_yaml(parse_spec(RESIDUAL).to_dict(), "from a\nscale: 9\u2028bias: 1\x1b[2J")
     assert yaml.safe_load(text) == RESIDUAL | {"ffn": GATED | {"bias": False}}
     assert "\x1b" not in text
 
@@ -124,7 +124,7 @@ def test_yaml_keeps_eps_a_float_and_a_comment_a_comment():
 @given(specs())
 def test_any_spec_round_trips(tmp_path_factory, spec):
     path = tmp_path_factory.getbasetemp() / "round-trip.yaml"
-    path.write_text(spec_to_yaml(spec))
+    path.write_text(to_yaml(spec.to_dict()))
     copies = [
         load_spec(path),
         parse_spec(yaml.safe_load(path.read_text())),

@@ -369,7 +369,7 @@ nemotron_h:
     groups: {count: =n_group, top_k: =topk_group, by: top2}
   when:
     ? =layers_block_type[layer] not in ['moe', 'E', 'mlp', '-']
-    : {refuse: this layer has no FFN}
+    : {has_ffn: false}
     ? =layers_block_type[layer] in ['moe', 'E'] and moe_latent_size is not None
     : {refuse: its experts work in a narrower space}
     ? =layers_block_type[layer] in ['moe', 'E'] and not n_shared_experts

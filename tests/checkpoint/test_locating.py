@@ -3,11 +3,16 @@
 import pytest
 
 import blockforge as bf
+from blockforge.checkpoint import locating
+from blockforge.checkpoint.locating import location_to_write
+from blockforge.checkpoint.model import OpenModel
 from blockforge.config.parse import parse_spec
-from blockforge.families.importing import import_block
-from blockforge.families.layouts import find_layout
-from blockforge.families.locating import locate, site_to_write
-from blockforge.families.sites import Site, ffn_prefixes
+from blockforge.layouts.catalog import find_layout
+from blockforge.layouts.location import Location
+from blockforge.layouts.names import TensorNames
+from blockforge.layouts.prefixes import ffn_prefixes
+from blockforge.sources.in_memory import InMemoryCheckpoint
+from blockforge.sources.model_config import ModelConfig
 
 GATED = parse_spec({"type": "gated", "dim": 4, "activation": "silu"})
 PLAIN = parse_spec({"type": "plain", "dim": 4, "activation": "gelu", "bias": False})
@@ -22,8 +27,18 @@ def residual(ffn, **fields):
     return parse_spec({"type": "residual", "ffn": ffn, "norm": {"type": "rms", "eps": 1}} | fields)
 
 
-def stored(spec, site):
-    return [slot.names[0].removesuffix(".weight") for slot in site.slots(spec).values()]
+def model_with(names, config=None):
+    checkpoint = InMemoryCheckpoint(dict.fromkeys(names))
+    checkpoint.config = config and ModelConfig("config.json", config)
+    return OpenModel(checkpoint)
+
+
+def locate(spec, names, prefix, layout=None, config=None):
+    return locating.locate(model_with(names, config), spec, prefix, layout)
+
+
+def stored(spec, location):
+    return [one.names[0].removesuffix(".weight") for one in location.stored_tensors(spec).values()]
 
 
 @pytest.mark.parametrize(
@@ -41,8 +56,8 @@ def stored(spec, site):
     ],
 )
 def test_names_that_settle_the_layout(spec, modules):
-    site = locate(spec, weights("p", modules), "p")
-    assert stored(spec, site) == [f"p.{module}" for module in modules.split()]
+    location = locate(spec, weights("p", modules), "p")
+    assert stored(spec, location) == [f"p.{module}" for module in modules.split()]
 
 
 @pytest.mark.parametrize(
@@ -69,8 +84,10 @@ def test_names_that_leave_it_open(spec, modules, layouts):
     ],
 )
 def test_the_config_settles_it(model_type, prefix, transposed):
-    site = locate(PLAIN, weights(prefix, "c_fc c_proj"), prefix, config={"model_type": model_type})
-    assert site.slots(PLAIN)["proj_in.weight"].transposed == transposed
+    location = locate(
+        PLAIN, weights(prefix, "c_fc c_proj"), prefix, config={"model_type": model_type}
+    )
+    assert location.stored_tensors(PLAIN)["proj_in.weight"].transposed == transposed
 
 
 def test_a_language_models_layout_is_not_assumed_for_its_other_towers():
@@ -81,7 +98,7 @@ def test_a_language_models_layout_is_not_assumed_for_its_other_towers():
 
 def test_a_wrong_prefix_lists_the_right_ones():
     names = {name for n in (10, 2) for name in weights(f"layers.{n}.mlp", LLAMA)}
-    with pytest.raises(bf.BlockforgeError, match=r"are 'layers\.2\.mlp', 'layers\.10\.mlp'$"):
+    with pytest.raises(bf.BlockforgeError, match=r"are layers\.2\.mlp, layers\.10\.mlp$"):
         locate(GATED, names, "layers.3.mlp")
 
 
@@ -97,7 +114,10 @@ def test_prefixes_are_of_whole_ffns():
 def test_siblings_are_not_the_blocks_but_strays_are():
     own = weights("b", "intermediate.dense output.dense intermediate.norm")
     others = weights("b", "attention.output.dense output.LayerNorm") | weights("b2", "output.dense")
-    assert set(Site("b", find_layout("bert")).owned(own | others)) == own
+    assert (
+        set(Location("b", find_layout("bert")).claimed_names(PLAIN, TensorNames(own | others)))
+        == own
+    )
 
 
 @pytest.mark.parametrize("prefix", ["layers.0.mlp", "layers.0"])
@@ -115,8 +135,8 @@ def test_siblings_are_not_the_blocks_but_strays_are():
 )
 def test_norms_are_found_by_placement(placement, present, norms, prefix):
     names = weights("layers.0.mlp", LLAMA) | weights("layers.0", f"{present} {norms}")
-    site = locate(residual(GATED, placement=placement), names, prefix)
-    assert site.norms == tuple(f"layers.0.{norm}" for norm in norms.split())
+    location = locate(residual(GATED, placement=placement), names, prefix)
+    assert location.norms == tuple(f"layers.0.{norm}" for norm in norms.split())
 
 
 def test_two_norms_that_may_be_the_one_need_the_config():
@@ -124,8 +144,8 @@ def test_two_norms_that_may_be_the_one_need_the_config():
     names = weights("layers.0.mlp", LLAMA) | norms
     with pytest.raises(bf.BlockforgeError, match="cannot tell which tensors are the norm"):
         locate(residual(GATED), names, "layers.0.mlp")
-    site = locate(residual(GATED), names, "layers.0.mlp", config={"model_type": "vaultgemma"})
-    assert site.norms == ("layers.0.pre_feedforward_layernorm",)
+    location = locate(residual(GATED), names, "layers.0.mlp", config={"model_type": "vaultgemma"})
+    assert location.norms == ("layers.0.pre_feedforward_layernorm",)
 
 
 @pytest.mark.parametrize(
@@ -142,17 +162,18 @@ def test_two_norms_that_may_be_the_one_need_the_config():
 )
 def test_a_norm_is_written_where_the_layouts_model_keeps_it(layout, prefix, norm):
     ffn = GATED if find_layout(layout).holds(GATED) else PLAIN
-    assert site_to_write(residual(ffn), prefix, layout).norms == (norm,)
+    assert location_to_write(residual(ffn), prefix, layout).norms == (norm,)
 
 
 def test_a_layout_without_a_place_says_for_what():
     with pytest.raises(bf.BlockforgeError, match="'gpt2' has no place for gate_proj"):
-        site_to_write(GATED, "p", "gpt2")
+        location_to_write(GATED, "p", "gpt2")
     with pytest.raises(bf.BlockforgeError, match="did you mean 'llama'"):
-        site_to_write(GATED, "p", "lama")
+        location_to_write(GATED, "p", "lama")
 
 
 def test_a_layer_that_is_stored_twice_is_refused():
     names = weights("layers.0.mlp", LLAMA) | weights("model.layers.0.mlp", LLAMA)
+    model = model_with(names, {"model_type": "llama"})
     with pytest.raises(bf.BlockforgeError, match="more than once"):
-        import_block({"model_type": "llama"}).locate(names, None)
+        model.prefix_of(model.stacks[None][0], GATED)

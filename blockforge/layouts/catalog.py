@@ -1,18 +1,18 @@
-"""How checkpoints name, fuse, transpose and stack the tensors of an FFN."""
+"""The layouts of layouts.yaml: how models name, fuse, transpose and stack an FFN's tensors."""
 
 from collections.abc import Iterator, Mapping
-from functools import cache, lru_cache
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 
 from blockforge.errors import BlockforgeError, shown, suggestion
-from blockforge.spec import BlockSpec, MoESpec, ResidualSpec
-from blockforge.spec.base import Shape
+from blockforge.layouts.names import joined
+from blockforge.layouts.stored_tensor import EXPERT, StoredTensor, numbered
+from blockforge.spec import MoESpec, Spec
 
 OWN_LAYOUT = "blockforge"
-EXPERT = "{expert}"
 _ROLES = {
     "proj_in": "in",
     "proj_out": "out",
@@ -20,37 +20,6 @@ _ROLES = {
     "up_proj": "up",
     "down_proj": "down",
 }
-
-
-class Slot(NamedTuple):
-    """Where one of a block's tensors lies in a checkpoint.
-
-    To read it, undo `is_row`, `flat`, `byte_blocks` and `transposed`, take the `half`, and stack
-    the experts. To write it, go the other way.
-    """
-
-    names: tuple[str, ...]  # one, or with `per_expert` one for each expert
-    per_expert: bool = False
-    transposed: bool = False  # the last two axes are swapped
-    half: int | None = None  # which half of a fused tensor, along `axis`
-    interleaved: bool = False  # the halves alternate, rather than follow one another
-    axis: int = -2  # the axis of the outputs, once any transposition is undone
-    is_row: bool = False  # stored with a leading axis of 1
-    flat: int = 0  # the number of experts, if their axis is merged with the next
-    byte_blocks: bool = False  # each 4 uint32 are stored as a last axis of 16 uint8
-
-    def stored_shape(self, shape: Shape) -> Shape:
-        """The shape of each named tensor, for the block's tensor of this shape."""
-        sizes = list(shape[1:] if self.per_expert else shape)
-        if self.half is not None:
-            sizes[self.axis] *= 2
-        if self.transposed:
-            sizes[-2:] = sizes[-1], sizes[-2]
-        if self.byte_blocks:
-            sizes[-1:] = sizes[-1] // 4, 16
-        if self.flat:
-            sizes[:2] = [sizes[0] * sizes[1]]
-        return (1, *sizes) if self.is_row else tuple(sizes)
 
 
 class Layout(NamedTuple):
@@ -72,31 +41,32 @@ class Layout(NamedTuple):
     def on_request(self) -> bool:
         return "on_request" in self.dense
 
-    def holds(self, spec: BlockSpec) -> bool:
+    def holds(self, spec: Spec) -> bool:
         """Whether it has a place for every tensor of the spec's FFN."""
-        return all(self.slot(bare(spec), key) for key in bare(spec).tensors())
+        ffn = float_ffn(spec)
+        return all(self.stored_tensor(ffn, key) for key in ffn.tensors())
 
-    def settled_by_names(self, spec: BlockSpec) -> bool:
-        """False where the same names may hold another order or transposition elsewhere."""
+    def is_certain_from_names(self, spec: Spec) -> bool:
+        """False if some other model may use the same names with another order or transposition."""
+        ffn = float_ffn(spec)
         return all(
-            dense.get("distinctive") or not (slot.transposed or slot.half is not None)
-            for key in bare(spec).tensors()
-            if (slot := self.slot(bare(spec), key))
-            for dense in [self._part(bare(spec), key)]
+            self._part(ffn, key).get("distinctive") or not (one.transposed or one.half is not None)
+            for key in ffn.tensors()
+            if (one := self.stored_tensor(ffn, key))
         )
 
-    def slot(self, spec: BlockSpec, key: str) -> Slot | None:
-        """The place of one tensor of a bare FFN below its prefix, if the layout has one."""
+    def stored_tensor(self, spec: Spec, key: str) -> StoredTensor | None:
+        """One tensor of an FFN, named from the FFN's prefix on. None if it has no place here."""
         path, _, tensor = key.rpartition(".")
         if key == "router.selection_bias":
             name, is_row = self.moe.get(tensor), self.moe.get("selection_bias_is_row", False)
-            return Slot((name,), is_row=is_row) if name else None
+            return StoredTensor((name,), is_row=is_row) if name else None
         if path in ("router", "shared_gate"):
-            return Slot((f"{self.moe[path]}.{tensor}",)) if path in self.moe else None
+            return StoredTensor((f"{self.moe[path]}.{tensor}",)) if path in self.moe else None
         experts = spec.num_experts if isinstance(spec, MoESpec) else 0
-        return _dense_slot(self._part(spec, key), _ROLES[path.rpartition(".")[2]], tensor, experts)
+        return _in_dense(self._part(spec, key), _ROLES[path.rpartition(".")[2]], tensor, experts)
 
-    def _part(self, spec: BlockSpec, key: str) -> Mapping[str, Any]:
+    def _part(self, spec: Spec, key: str) -> Mapping[str, Any]:
         """The dense layout that governs a key."""
         if not isinstance(spec, MoESpec):
             return self.dense
@@ -110,12 +80,14 @@ class Layout(NamedTuple):
         for parts in ((self.dense, self.dense), (experts, partner)):
             for roles in (("in", "out"), ("up", "down")):
                 pairs = zip(parts, roles, strict=True)
-                slots = [_dense_slot(dense, role, "weight", experts=1) for dense, role in pairs]
-                if all(slots):
-                    yield tuple(slot.names[0] for slot in slots if slot)
+                found = [_in_dense(dense, role, "weight", experts=1) for dense, role in pairs]
+                if all(found):
+                    yield tuple(one.names[0] for one in found if one)
 
 
-def _dense_slot(dense: Mapping[str, Any], role: str, tensor: str, experts: int) -> Slot | None:
+def _in_dense(
+    dense: Mapping[str, Any], role: str, tensor: str, experts: int
+) -> StoredTensor | None:
     half = None
     if role in ("gate", "up") and "fused" in dense:
         name, half = dense["fused"], dense.get("order", ["gate", "up"]).index(role)
@@ -129,7 +101,7 @@ def _dense_slot(dense: Mapping[str, Any], role: str, tensor: str, experts: int) 
         return None
     name = joined(dense.get("at", ""), name) + suffix
     per_expert = EXPERT in name
-    return Slot(
+    return StoredTensor(
         names=numbered(name, experts),
         per_expert=per_expert,
         transposed=transposed and tensor == "weight",
@@ -141,26 +113,14 @@ def _dense_slot(dense: Mapping[str, Any], role: str, tensor: str, experts: int) 
     )
 
 
-@lru_cache(1024)
-def numbered(name: str, experts: int) -> tuple[str, ...]:
-    """A name for each expert, if it has a place for their number."""
-    if EXPERT not in name:
-        return (name,)
-    return tuple(name.replace(EXPERT, str(number)) for number in range(experts))
-
-
-def joined(prefix: str, name: str) -> str:
-    return f"{prefix}.{name}" if prefix and name else prefix or name
-
-
-def bare(spec: BlockSpec) -> BlockSpec:
+def float_ffn(spec: Spec) -> Spec:
     """The FFN of a spec, without its norms and its quantization."""
-    ffn = spec.ffn if isinstance(spec, ResidualSpec) else spec
+    ffn = spec.ffn_spec
     return _unquantized(ffn) if ffn.quantization else ffn
 
 
 @cache
-def _unquantized(spec: BlockSpec) -> BlockSpec:
+def _unquantized(spec: Spec) -> Spec:
     return spec.replace(quantization=None)
 
 

@@ -1,0 +1,113 @@
+"""How a checkpoint's quantized layers are packed, by its config, its metadata or its shapes."""
+
+import json
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from blockforge.checkpoint.mismatches import CheckpointError, errors_about
+from blockforge.errors import BlockforgeError, Problem, SpecError, shown
+from blockforge.layouts.location import Location
+from blockforge.sources.in_memory import InMemoryCheckpoint
+from blockforge.spec import Packing, QuantizationSpec, Spec
+
+if TYPE_CHECKING:
+    from blockforge.checkpoint.model import OpenModel
+
+_MXFP4 = Packing(32, 4, "mxfp4")
+
+
+def with_stored_packings(model: "OpenModel", spec: Spec, location: Location) -> Spec:
+    """The spec, quantized just where and how the checkpoint is.
+
+    A spec that states a `quantization` must agree with the checkpoint's record of its own. Two
+    packings can have equal shapes, so the shapes would not always show a disagreement.
+    """
+    wanted, packed = spec.packings(), location.packed_layers(spec, model.names)
+    with errors_about(model.label):
+        recorded = _recorded(model, spec, location, packed) if packed else {}
+    if unknown := [path for path in packed if path not in recorded and path not in wanted]:
+        raise _disagreement(
+            f"{model.label}: {packed[unknown[0]]} is quantized, but there is no `quantization` "
+            "in a config.json beside it to say how; give the spec its `quantization`"
+        )
+    with errors_about(model.label):
+        stored = spec.with_packings({path: (wanted | recorded)[path] for path in packed})
+    for path, packing in recorded.items() if wanted else ():
+        if packing != wanted.get(path):
+            raise _disagreement(
+                f"{model.label}: {packed[path]} is {packing}, but the spec has it "
+                f"{wanted.get(path) or 'float'}; leave `quantization` out to take the "
+                f"checkpoint's, which is {json.dumps(stored.to_dict()['quantization'])}"
+            )
+    return stored
+
+
+def require_readable_method(config: Mapping[str, Any]) -> None:
+    if (method := _settings(config).get("quant_method")) not in (None, "mxfp4"):
+        raise BlockforgeError(
+            f"the weights are quantized with {shown(method)}, which would be misread; "
+            "use the model's float checkpoint, or one that mlx-lm has quantized"
+        )
+
+
+def _disagreement(message: str) -> CheckpointError:
+    return CheckpointError(Problem(("quantization",), "checkpoint-quantization", message))
+
+
+def _recorded(
+    model: "OpenModel", spec: Spec, location: Location, packed: Mapping[str, str]
+) -> dict[str, Packing]:
+    """The packing of each projection in `packed`, as far as the checkpoint tells."""
+    if saved := model.saved:
+        layers = saved.location.packed_layers(saved.spec, model.names)
+        by_layer = {layers.get(path): packing for path, packing in saved.spec.packings().items()}
+        return {path: by_layer[layer] for path, layer in packed.items() if layer in by_layer}
+    if isinstance(model.checkpoint, InMemoryCheckpoint):  # it has no config to ask
+        return {path: _by_shapes(model, spec, location, path) for path in packed}
+    if not (settings := _settings(model.config)):
+        return {}
+    require_readable_method(model.config)
+    if model.config.get("quantize_activations"):
+        raise BlockforgeError(
+            "the config has `quantize_activations`, with which mlx-lm also rounds the inputs of "
+            "each quantized layer, and no block does; remove it to quantize the weights alone"
+        )
+    return {path: _by_config(settings, layer) for path, layer in packed.items()}
+
+
+def _settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    settings = config.get("quantization") or config.get("quantization_config") or {}
+    if not isinstance(settings, Mapping):
+        raise BlockforgeError(f"the config's quantization is not a mapping: {shown(settings)}")
+    return settings
+
+
+def _by_config(settings: Mapping[str, Any], layer: str) -> Packing:
+    if settings.get("quant_method") == "mxfp4":
+        return _MXFP4
+    # In mlx-lm, a layer's own settings replace the model's. Any that they omit get MLX's default.
+    chosen = own if isinstance(own := settings.get(layer), Mapping) else settings
+    stated = {field: chosen.get(field) for field in Packing._fields}
+    return _checked(stated, f"the config's quantization of {layer}")
+
+
+def _by_shapes(model: "OpenModel", spec: Spec, location: Location, path: str) -> Packing:
+    """With the input width known from the spec, the shapes leave only one packing."""
+    weight, scales = (location.stored_tensor(spec, f"{path}.{n}") for n in ("weight", "scales"))
+    assert weight and scales
+    if weight.byte_blocks or weight.names[0] not in model.names:  # a missing one is reported later
+        return _MXFP4
+    width, groups = spec.projections()[path].inputs, model.checkpoint.entry(scales.names[0])
+    bits = 32 * (model.checkpoint.entry(weight.names[0]).shape or (0,))[-1] / width
+    group_size = width / ((groups.shape or (0,))[-1] or 1)
+    mode = "nvfp4" if group_size == 16 else f"mxfp{bits:g}"
+    stated = {"group_size": group_size, "bits": bits}
+    stated |= {"mode": mode if groups.dtype == "uint8" else "affine"}  # type: ignore[dict-item]
+    return _checked(stated, f"for an input width of {width}, the packing of {weight.names[0]}")
+
+
+def _checked(stated: Mapping[str, Any], what: str) -> Packing:
+    try:
+        return QuantizationSpec.checked(stated).packing()
+    except SpecError:
+        raise BlockforgeError(f"{what} is not one that MLX has: {stated}") from None

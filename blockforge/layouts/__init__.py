@@ -1,0 +1,1 @@
+"""Where the tensors of a block lie in a checkpoint, and how they are arranged there."""

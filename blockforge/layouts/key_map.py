@@ -1,0 +1,63 @@
+"""`key_map=`: the user's own names for a block's tensors."""
+
+from collections.abc import Callable, Collection, Mapping
+
+from blockforge.errors import BlockforgeError, shown, suggestion
+from blockforge.layouts.catalog import OWN_LAYOUT, all_layouts, float_ffn
+from blockforge.layouts.location import Location, is_norm
+from blockforge.layouts.names import joined
+from blockforge.spec import Spec
+
+
+def mappable_keys(spec: Spec) -> list[str]:
+    """What a key map may rename: the block's layers, and its weight keys."""
+    keys = list(spec.tensors())
+    return list(dict.fromkeys([*(key.rpartition(".")[0] for key in keys), *keys]))
+
+
+def checked_key_map(key_map: Mapping[str, str], ours: Collection[str]) -> dict[str, str]:
+    """From our keys to stored names. A map that is written the other way round is turned."""
+    if not isinstance(key_map, Mapping) or not all(
+        isinstance(name, str) for pair in key_map.items() for name in pair
+    ):
+        raise BlockforgeError(f"key_map must map names to names, not be {shown(key_map)}")
+    if not (unknown := [key for key in key_map if key not in ours]):
+        return dict(key_map)
+    inverse = {stored: key for key, stored in key_map.items()}
+    if len(inverse) == len(key_map) and all(key in ours for key in inverse):
+        return inverse
+    raise BlockforgeError(
+        f"key_map: the block has no {shown(unknown[0])}; {suggestion(unknown[0], ours)}"
+    )
+
+
+def in_full(
+    key_map: Mapping[str, str], prefix: str, is_full: Callable[[str], bool]
+) -> dict[str, str]:
+    """The map with the prefix put before each name that is not full already."""
+    return {key: name if is_full(name) else joined(prefix, name) for key, name in key_map.items()}
+
+
+def ffn_names(location: Location, spec: Spec) -> set[str]:
+    """The stored names of the FFN's float tensors."""
+    stored = location.stored_tensors(spec.replace(quantization=None))
+    return {name for key, one in stored.items() if not is_norm(key) for name in one.names}
+
+
+def is_known_layout(names: set[str], spec: Spec, prefix: str) -> bool:
+    """Whether these names of an FFN are just those of some model's layout."""
+    return any(
+        names == set(Location(prefix, layout).stored_names(float_ffn(spec)))
+        for layout in all_layouts().values()
+        if layout.name != OWN_LAYOUT and layout.holds(spec)
+    )
+
+
+def require_distinct(location: Location, spec: Spec) -> None:
+    keys: dict[object, str] = {}
+    for key, stored in location.stored_tensors(spec).items():
+        if (other := keys.setdefault((stored.names, stored.half), key)) != key:
+            raise BlockforgeError(
+                f"key_map gives {shown(stored.names[0])} to both {other} and {key}; if it is "
+                "fused, say how with layout= (phi3 for gate first, up-first or interleaved)"
+            )

@@ -1,0 +1,43 @@
+"""The dotted names of tensors."""
+
+from bisect import bisect_left
+from collections.abc import Collection, Iterator
+from functools import cached_property
+
+
+def joined(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix and name else prefix or name
+
+
+def start_of(prefix: str) -> str:
+    """How the names under a prefix begin."""
+    return f"{prefix}." if prefix else ""
+
+
+class TensorNames(Collection[str]):
+    """A checkpoint's names. Finding those of one layer takes no longer in a large model."""
+
+    def __init__(self, names: Collection[str]) -> None:
+        self._names = names
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def under(self, prefix: str) -> list[str]:
+        """The names below a prefix, sorted."""
+        names, start = self._sorted, start_of(prefix)
+        return names[bisect_left(names, start) : bisect_left(names, f"{start}\U0010ffff")]
+
+    def count(self, names: Collection[str]) -> int:
+        """How many of these names are here."""
+        return sum(map(self._names.__contains__, names))
+
+    @cached_property
+    def _sorted(self) -> list[str]:
+        return sorted(self._names)
