@@ -4,10 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from threading import current_thread, main_thread
 from typing import Any, Protocol, TypeVar
 
 from blockforge.backend import mx, nn
-from blockforge.cpu.choice import KERNEL_LAYERS, kernel_call
+from blockforge.cpu.choice import KERNEL_LAYERS, kernel_call, outer_input
 from blockforge.plain_mlx.parts import in_parts, in_recomputed_parts, parts_of
 from blockforge.plain_mlx.primitives import run_formula
 from blockforge.plain_mlx.tracing import in_transform
@@ -67,6 +68,17 @@ def run(
     return run_formula(formula, layers, x, experts)
 
 
+def run_steps(steps: Callable[[mx.array], mx.array], x: mx.array) -> mx.array:
+    """`steps(x)`, for a block that derives the inputs of its formulas from x."""
+    if current_thread() is main_thread() or outer_input.get() is not None:
+        return steps(x)
+    token = outer_input.set(x)
+    try:
+        return steps(x)
+    finally:
+        outer_input.reset(token)
+
+
 def run_mixture(
     mix: Callable[[mx.array], mx.array], x: mx.array, top_k: int, num_experts: int
 ) -> mx.array:
@@ -74,7 +86,7 @@ def run_mixture(
     # Each token is held `top_k` times over, going into the experts and coming out.
     parts = parts_of(x, 2 * top_k * x.shape[-1] * x.itemsize, spread=num_experts // top_k)
     if parts is None or in_transform():  # a gradient needs those copies anyway
-        return mix(x)
+        return run_steps(mix, x)
     if _dry_run.get() is not None:  # the other parts would go the same way
         y = mix(x.reshape(-1, x.shape[-1])[parts[0]])
         return mx.zeros((*x.shape[:-1], y.shape[-1]), y.dtype)

@@ -4,6 +4,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
@@ -24,7 +25,10 @@ KERNEL_LAYERS: set[type] = {nn.Linear, nn.QuantizedLinear}
 # Below about this many multiply-adds, MLX is done before a kernel has started.
 FEWEST_PRODUCTS = 2**16
 TOO_SMALL = "the call is too small to gain from the kernels"
+# While a residual block or a mixture runs in a worker thread: the input that it was given.
+outer_input: ContextVar[mx.array | None] = ContextVar("outer_input", default=None)
 
+_CANNOT_EVALUATE = "this release of MLX can't evaluate arrays safely during a transform"
 _ARRAY_NAMES = ("weight", "scales", "biases", "bias")
 
 
@@ -63,11 +67,17 @@ def kernel_call(
         return call
     if in_transform():
         if not evaluation_keeps_graphs():
-            return "this release of MLX can't evaluate arrays safely during a transform"
+            return _CANNOT_EVALUATE
         if in_shapeless_trace() or not evaluate_keeping_graph([x, *weights.values(), experts]):
             return "the call is inside mx.compile or mx.vmap"
     elif current_thread() is main_thread():
         return lambda: call.forward(x, list(weights.values()), experts)
+    elif (outer := outer_input.get()) is not None:
+        # Keep the steps from a block's input to x, such as its norm. Keeping the steps before the
+        # block too would never free what a model has computed, such as an old attention cache.
+        mx.eval(outer)
+        if not evaluate_keeping_graph([x, experts]):
+            return _CANNOT_EVALUATE
     # A worker thread gets here too, as it can't see whether its caller is inside `mx.grad`.
     return lambda: run_differentiably(call, formula, layers, weights, x, experts)
 

@@ -1,7 +1,10 @@
 """The residual block and its norm."""
 
+from blockforge import dispatch
 from blockforge.backend import mx, nn
+from blockforge.errors import BlockforgeError
 from blockforge.nn.block import Block
+from blockforge.nn.moe import MoE
 from blockforge.spec import NormSpec, ResidualSpec
 
 
@@ -44,6 +47,7 @@ class Residual(Block):
     """`x + ffn(norm(x))`, or the same parts in another placement."""
 
     _declared: ResidualSpec
+    norm: Norm
 
     def __init__(self, spec: ResidualSpec, ffn: Block) -> None:
         super().__init__()
@@ -53,16 +57,36 @@ class Residual(Block):
         self.ffn = ffn
 
     def __call__(self, x: mx.array) -> mx.array:
-        x = self.checked_input(x)
+        return dispatch.run_steps(self._steps, self.checked_input(x))
+
+    def route(self, x: mx.array) -> tuple[mx.array, mx.array]:
+        """For a mixture: each token's experts and their weights, given the block's input."""
+        return self._mixture("route").route(self._ffn_input(self.checked_input(x)))
+
+    def load_balancing_loss(self, x: mx.array) -> mx.array:
+        """For a mixture: its balancing loss, given the block's input."""
+        mixture = self._mixture("load_balancing_loss")
+        return mixture.load_balancing_loss(self._ffn_input(self.checked_input(x)))
+
+    def _mixture(self, method: str) -> MoE:
+        if not isinstance(self.ffn, MoE):
+            kind = self._declared.ffn.type
+            raise BlockforgeError(f"{method} needs a mixture of experts, but this FFN is {kind}")
+        return self.ffn
+
+    def _ffn_input(self, x: mx.array) -> mx.array:
+        return self.norm(x) if self._declared.placement in ("pre", "sandwich") else x
+
+    def _steps(self, x: mx.array) -> mx.array:
         placement, scale = self._declared.placement, self._declared.scale
-        branch = self.ffn(self.norm(x) if placement in ("pre", "sandwich") else x)
+        branch = self.ffn(self._ffn_input(x))
         if placement in ("output", "sandwich"):
             branch = self[self._declared.norm_names[-1]](branch)
         y = x + (branch if scale == 1 else scale * branch)
         return self.norm(y) if placement == "post" else y
 
     def first_layer(self) -> nn.Module:
-        return self["norm"]  # type: ignore[no-any-return]
+        return self.norm
 
     def _extra_repr(self) -> str:
         return f"placement={self._declared.placement}"

@@ -5,7 +5,7 @@ import mlx.nn as nn
 import pytest
 from cpu.support import in_plain_mlx
 from mlx.utils import tree_flatten
-from nn.support import GATED, KINDS, MOE, assert_close
+from nn.support import GATED, KINDS, MOE, RESIDUAL, assert_close
 
 import blockforge as bf
 from blockforge.nn.ffn import FFN
@@ -93,6 +93,39 @@ def test_a_call_in_another_thread_is_no_constant(tokens):
     with ThreadPoolExecutor(1) as thread:
         found = mx.grad(loss, (0, 1))(weights, x, lambda *job: thread.submit(*job).result())
     assert_close(found, expected)
+
+
+@pytest.mark.parametrize("placement", ["pre", "sandwich"])
+@pytest.mark.parametrize("ffn", [GATED, MOE], ids=["gated", "moe"])
+def test_a_residual_block_in_another_thread_gives_the_gradient_or_mlxs_error(ffn, placement):
+    block = bf.build(RESIDUAL | {"ffn": ffn, "placement": placement}, dim=32)
+    mx.eval(block.state, x := mx.random.normal((9, 32)))
+
+    def loss(x):
+        mx.eval(x)
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(block, x).result().sum()
+
+    try:
+        mx.eval(found := mx.grad(loss)(x))
+    except RuntimeError as error:
+        assert "no Stream" in str(error)
+    else:
+        assert_close(found, in_plain_mlx(mx.grad(lambda x: block(x).sum()), x))
+
+
+def test_a_worker_thread_frees_what_came_before_a_residual_block():
+    def leak():
+        block, state = bf.build(RESIDUAL, dim=32), mx.zeros((2**13, 32))
+        mx.eval(block.state, state)
+        before = mx.get_active_memory()
+        for _ in range(20):
+            state = mx.sin(state) + mx.cos(state)
+            mx.eval(block(state[:9]))
+        return (mx.get_active_memory() - before) / state.nbytes
+
+    with ThreadPoolExecutor(1) as thread:
+        assert thread.submit(leak).result() < 3
 
 
 @pytest.mark.parametrize("wrap", [lambda loss: loss, mx.checkpoint], ids=["as is", "checkpoint"])

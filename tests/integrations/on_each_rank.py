@@ -272,7 +272,9 @@ def peak_of_from_pretrained(model_type, layout, prefix, spec, dtype=None):
     folder.mkdir(exist_ok=True)
     width = spec.get("expert", spec)["inner_dim"]
     config = {"model_type": model_type, "hidden_size": 256, "num_hidden_layers": 1}
-    config |= {"intermediate_size": width, "n_inner": width, "activation_function": "relu"}
+    is_gpt2 = model_type == "gpt2"
+    config |= {"n_inner": width, "activation_function": "relu"} if is_gpt2 else {}
+    config |= {} if is_gpt2 else {"intermediate_size": width}
     if "quantization" in spec:
         config["quantization"] = spec["quantization"]
     (folder / "config.json").write_text(json.dumps(config))

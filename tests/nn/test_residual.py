@@ -2,7 +2,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 import torch
-from nn.support import GATED, as_float64, assert_close
+from nn.support import GATED, MOE, RESIDUAL, as_float64, assert_close
 
 import blockforge as bf
 from blockforge.reference import llama_mlp_block
@@ -68,3 +68,16 @@ def test_a_fresh_norm_with_an_offset_multiplies_by_one():
         }
     )
     assert block.norm(mx.array([3.0, 4.0])).tolist() == pytest.approx([0.8485, 1.1314], abs=1e-4)
+
+
+@pytest.mark.parametrize("placement", ["pre", "post", "output", "sandwich"])
+def test_a_residual_mixture_routes_what_its_ffn_is_given(placement, monkeypatch):
+    block = bf.build(RESIDUAL | {"ffn": MOE, "placement": placement}, dim=32)
+    block.norm.weight = mx.random.normal((32,))
+    x, seen, mix = 5 * mx.random.normal((9, 32)), [], block.ffn._mix
+    monkeypatch.setattr(type(block.ffn), "_mix", lambda _, x: seen.append(x) or mix(x))
+    block(x)
+    assert_close(list(block.route(x)), list(block.ffn.route(seen[0])))
+    assert_close(block.load_balancing_loss(x), block.ffn.load_balancing_loss(seen[0]))
+    with pytest.raises(bf.BlockforgeError, match="route needs a mixture.*gated"):
+        bf.build(RESIDUAL, dim=32).route(x)
