@@ -11,15 +11,15 @@ from .config.parse import FFNSpec as FFNSpec
 from .config.parse import preset as preset
 from .errors import BlockforgeError as BlockforgeError
 from .factory import build as build
-from .integrations.patching import patch as patch
-from .integrations.sharding import shard as shard
 from .kernel_report import uses_kernels as uses_kernels
 from .nn.constructors import FeedForward as FeedForward
 from .nn.constructors import GatedFFN as GatedFFN
 from .nn.constructors import GeGLU as GeGLU
 from .nn.constructors import SwiGLU as SwiGLU
+from .patching.swapping import patch as patch
 from .presets import list_presets as list_presets
 from .pretrained import from_pretrained as from_pretrained
+from .sharding.splitting import shard as shard
 from .verification.verdict import verify as verify
 
 __version__: str

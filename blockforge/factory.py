@@ -7,15 +7,23 @@ from blockforge.config.loading import resolve_spec
 from blockforge.nn.block import Block
 from blockforge.nn.constructors import FeedForward, GatedFFN
 from blockforge.nn.moe import MoE
-from blockforge.nn.residual import Residual
+from blockforge.nn.residual import Residual, ResidualMoE
 from blockforge.spec import Spec
 
 
 def build(source: Any, /, *, key: str | None = None, **overrides: Any) -> Block:
-    """Build the block for a preset name, a path, a mapping or a spec.
+    """Build the MLX module for a spec. No weight is allocated until the block is used.
 
-    Keywords override its fields, and `key` picks one spec in a model config.
-    No weight is allocated until the block is used.
+    Args:
+        source: A preset's name, a spec on one line, a path, a mapping or a spec.
+        key: Which spec of a model config, such as `encoder.ffn`.
+        **overrides: Fields that replace the spec's, such as `dim=4096`.
+
+    Raises:
+        BlockforgeError: If the spec is invalid or has no `dim`. It lists every problem.
+
+    Example:
+        >>> ffn = bf.build("type: gated, activation: silu, inner_dim: 11008", dim=4096)
     """
     spec = resolve_spec(source, key, **overrides)
     spec.require_dim()
@@ -30,7 +38,7 @@ def build(source: Any, /, *, key: str | None = None, **overrides: Any) -> Block:
 
 def _assemble(spec: Spec) -> Block:
     if spec.type == "residual":
-        return Residual(spec, _assemble(spec.ffn))
+        return (ResidualMoE if spec.ffn.type == "moe" else Residual)(spec, _assemble(spec.ffn))
     if spec.type == "moe":
         return MoE(spec, _assemble(spec.shared) if spec.shared else None)
     return (FeedForward if spec.type == "plain" else GatedFFN).from_spec(spec)

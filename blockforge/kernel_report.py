@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from blockforge.backend import mx, nn
 from blockforge.cpu.choice import TOO_SMALL
 from blockforge.dispatch import dry_run
-from blockforge.errors import BlockforgeError
+from blockforge.errors import BlockforgeError, listed
 from blockforge.plain_mlx.random_state import current_key, rewind_to
 
 _MOST_NAMES = 4  # on one line
@@ -44,7 +44,7 @@ class KernelReport:
         paths: dict[str | None, list[str]] = {}
         for path, reason in self.parts.items():
             paths.setdefault(reason, []).append(path)
-        return {reason: _listed(found) for reason, found in paths.items()}
+        return {reason: listed(found, _MOST_NAMES) for reason, found in paths.items()}
 
 
 def uses_kernels(block: nn.Module, x: mx.array) -> KernelReport:
@@ -84,8 +84,3 @@ def uses_kernels(block: nn.Module, x: mx.array) -> KernelReport:
 
 def _verdict(reason: str | None) -> str:
     return "the CPU kernels" if reason is None else f"plain MLX, because {reason}"
-
-
-def _listed(paths: list[str]) -> str:
-    more = len(paths) - _MOST_NAMES
-    return ", ".join(paths[:_MOST_NAMES]) + (f" and {more} more" if more > 0 else "")

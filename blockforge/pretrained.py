@@ -11,8 +11,8 @@ from blockforge.checkpoint.plan import plan_block
 from blockforge.config.parse import parse_spec
 from blockforge.factory import build
 from blockforge.families.choosing import choose_layer
-from blockforge.integrations.sharding import shard_from_parts
 from blockforge.nn.block import Block
+from blockforge.sharding.splitting import shard_from_parts
 from blockforge.sources.checkpoint import Checkpoint
 from blockforge.sources.folders import ModelSource
 

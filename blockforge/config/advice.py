@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import Any
 from unicodedata import normalize
 
+from blockforge.activations import ACTIVATIONS
 from blockforge.errors import shown, suggestion
 from blockforge.spec import (
     SPEC_TYPES,
@@ -16,7 +17,7 @@ from blockforge.spec import (
     QuantizationSpec,
     ResidualSpec,
 )
-from blockforge.spec.activations import ACTIVATIONS, gated_advice
+from blockforge.spec.activations import gated_advice
 from blockforge.spec.model import INNER_FIELDS, Model
 
 # What config.json files and other libraries call our fields.

@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
+from blockforge.activations import ACTIVATIONS, SPELLINGS
 from blockforge.config.advice import PARTS
 from blockforge.config.finding import FLAG_WORDS
 from blockforge.config.normalizing import INNER_TYPES
@@ -15,7 +16,6 @@ from blockforge.config.one_line import ONE_LINE_PATTERN
 from blockforge.config.recognizing import FIELDS, MAIN_FIELD, preset_families
 from blockforge.presets import list_presets
 from blockforge.spec import SPEC_TYPES
-from blockforge.spec.activations import ACTIVATIONS, SPELLINGS
 from blockforge.spec.model import Model
 from blockforge.spec.quantization import QuantizationSettings
 from blockforge.spec.scalars import FRACTION_PATTERN, NUMBER_PATTERN

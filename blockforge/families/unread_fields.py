@@ -12,11 +12,12 @@ from typing import Any, NamedTuple
 
 import yaml
 
+from blockforge.activations import SPELLINGS
 from blockforge.errors import shown
 from blockforge.families.catalog import WRAPPER, Family
 from blockforge.families.expressions import ConfigValues, as_list, fields_in
 from blockforge.spec import MoESpec, ResidualSpec, Spec
-from blockforge.spec.activations import GATED_NAMES, SPELLINGS, plain_spelling
+from blockforge.spec.activations import GATED_NAMES, plain_spelling
 
 MAX_LAYERS = 1000
 

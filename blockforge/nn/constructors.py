@@ -7,11 +7,26 @@ from blockforge.backend import mx
 from blockforge.config.parse import parse_spec
 from blockforge.nn.dense import DenseBlock
 
-Activation = str | Callable[[mx.array], mx.array]
+NameOrFunction = str | Callable[[mx.array], mx.array]
 
 
 class FeedForward(DenseBlock):
-    """`proj_out(activation(proj_in(x)))`, of hidden width `inner_dim` or `int(dim * mult)`."""
+    """`proj_out(activation(proj_in(x)))`.
+
+    Args:
+        dim: The input width.
+        dim_out: The output width. By default, `dim`.
+        mult: The hidden width is `int(dim * mult)`, unless `inner_dim` is given.
+        inner_dim: The hidden width.
+        activation: The name of an activation, or a function or module.
+        bias: Whether every projection has a bias.
+
+    Raises:
+        BlockforgeError: For a width below 1, or an unknown activation.
+
+    Example:
+        >>> y = bf.FeedForward(64, activation="relu")(mx.ones((2, 64)))
+    """
 
     def __init__(
         self,
@@ -20,14 +35,29 @@ class FeedForward(DenseBlock):
         mult: float = 4.0,
         *,
         inner_dim: int | None = None,
-        activation: Activation = "gelu",
+        activation: NameOrFunction = "gelu",
         bias: bool = True,
     ) -> None:
         super().__init__(*_describe("plain", dim, dim_out, mult, inner_dim, activation, bias))
 
 
 class GatedFFN(DenseBlock):
-    """`down_proj(gate_activation(gate_proj(x)) * up_proj(x))`, with widths as in `FeedForward`."""
+    """`down_proj(gate_activation(gate_proj(x)) * up_proj(x))`.
+
+    Args:
+        dim: The input width.
+        dim_out: The output width. By default, `dim`.
+        mult: The hidden width is `int(dim * mult)`, unless `inner_dim` is given.
+        inner_dim: The hidden width.
+        gate_activation: The name of an activation, or a function or module.
+        bias: Whether every projection has a bias.
+
+    Raises:
+        BlockforgeError: For a width below 1, or an unknown activation.
+
+    Example:
+        >>> y = bf.GatedFFN(64, gate_activation="silu")(mx.ones((2, 64)))
+    """
 
     def __init__(
         self,
@@ -36,7 +66,7 @@ class GatedFFN(DenseBlock):
         mult: float = 4.0,
         *,
         inner_dim: int | None = None,
-        gate_activation: Activation = "gelu",
+        gate_activation: NameOrFunction = "gelu",
         bias: bool = False,
     ) -> None:
         super().__init__(*_describe("gated", dim, dim_out, mult, inner_dim, gate_activation, bias))
@@ -50,7 +80,11 @@ def GeGLU(
     inner_dim: int | None = None,
     bias: bool = False,
 ) -> GatedFFN:
-    """A `GatedFFN` with exact GELU."""
+    """A `GatedFFN` with exact GELU. Its other arguments and its errors are the same.
+
+    Example:
+        >>> y = bf.GeGLU(64, inner_dim=128)(mx.ones((2, 64)))
+    """
     return GatedFFN(dim, dim_out, mult, inner_dim=inner_dim, gate_activation="gelu", bias=bias)
 
 
@@ -62,7 +96,11 @@ def SwiGLU(
     inner_dim: int | None = None,
     bias: bool = False,
 ) -> GatedFFN:
-    """A `GatedFFN` with SiLU."""
+    """A `GatedFFN` with SiLU. Its other arguments and its errors are the same.
+
+    Example:
+        >>> y = bf.SwiGLU(64, inner_dim=128)(mx.ones((2, 64)))
+    """
     return GatedFFN(dim, dim_out, mult, inner_dim=inner_dim, gate_activation="silu", bias=bias)
 
 
@@ -72,7 +110,7 @@ def _describe(
     dim_out: int | None,
     mult: float,
     inner_dim: int | None,
-    activation: Activation,
+    activation: NameOrFunction,
     bias: bool,
 ) -> tuple[Any, Callable[[mx.array], mx.array] | None]:
     """The spec for these arguments, and the callable that replaces its activation, if any."""

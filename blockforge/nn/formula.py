@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
 
-from blockforge.nn.activations import ACTIVATIONS
+from blockforge.activations import ACTIVATIONS
 from blockforge.spec import DenseSpec, GatedSpec
 
 
@@ -45,7 +45,7 @@ class ActivationStep:
         if self.up_offset:
             up = up + self.up_offset
         act = self.activation
-        activated = ACTIVATIONS[act](f, gate) if isinstance(act, str) else act(gate)
+        activated = ACTIVATIONS[act].formula(f, gate) if isinstance(act, str) else act(gate)
         return activated * up if self.gated else activated
 
 

@@ -2,7 +2,6 @@
 
 from blockforge import dispatch
 from blockforge.backend import mx, nn
-from blockforge.errors import BlockforgeError
 from blockforge.nn.block import Block
 from blockforge.nn.moe import MoE
 from blockforge.spec import NormSpec, ResidualSpec
@@ -59,21 +58,6 @@ class Residual(Block):
     def __call__(self, x: mx.array) -> mx.array:
         return dispatch.run_steps(self._steps, self.checked_input(x))
 
-    def route(self, x: mx.array) -> tuple[mx.array, mx.array]:
-        """For a mixture: each token's experts and their weights, given the block's input."""
-        return self._mixture("route").route(self._ffn_input(self.checked_input(x)))
-
-    def load_balancing_loss(self, x: mx.array) -> mx.array:
-        """For a mixture: its balancing loss, given the block's input."""
-        mixture = self._mixture("load_balancing_loss")
-        return mixture.load_balancing_loss(self._ffn_input(self.checked_input(x)))
-
-    def _mixture(self, method: str) -> MoE:
-        if not isinstance(self.ffn, MoE):
-            kind = self._declared.ffn.type
-            raise BlockforgeError(f"{method} needs a mixture of experts, but this FFN is {kind}")
-        return self.ffn
-
     def _ffn_input(self, x: mx.array) -> mx.array:
         return self.norm(x) if self._declared.placement in ("pre", "sandwich") else x
 
@@ -90,3 +74,17 @@ class Residual(Block):
 
     def _extra_repr(self) -> str:
         return f"placement={self._declared.placement}"
+
+
+class ResidualMoE(Residual):
+    """A residual block around a mixture. Its methods take the block's input, before the norm."""
+
+    ffn: MoE
+
+    def route(self, x: mx.array) -> tuple[mx.array, mx.array]:
+        """Each token's experts, best first, and their float32 weights: both (..., top_k)."""
+        return self.ffn.route(self._ffn_input(self.checked_input(x)))
+
+    def load_balancing_loss(self, x: mx.array) -> mx.array:
+        """The mixture's balancing loss for these tokens."""
+        return self.ffn.load_balancing_loss(self._ffn_input(self.checked_input(x)))

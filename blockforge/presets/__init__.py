@@ -27,7 +27,11 @@ def all_presets() -> dict[str, Preset]:
 
 
 def list_presets() -> list[str]:
-    """The names of all presets."""
+    """The names of all presets.
+
+    Example:
+        >>> assert "llama-2-7b" in bf.list_presets()
+    """
     return list(all_presets())
 
 

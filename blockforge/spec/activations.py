@@ -1,28 +1,11 @@
-"""The names of the activations, and what other libraries call them."""
+"""The `activation` field, which takes any library's spelling."""
 
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
+from blockforge.activations import ACTIVATIONS, SPELLINGS
 from blockforge.errors import closest, invalid, shown
-
-ACTIVATIONS = {
-    "gelu": ["gelu_python", "gelu_erf"],
-    "gelu_tanh": [
-        "gelu_approx",
-        "gelu_approximate",
-        "gelu_new",
-        "gelu_pytorch_tanh",
-        "gelu_python_tanh",
-    ],
-    "quick_gelu": ["gelu_fast_approx", "quickgelu"],
-    "silu": ["swish"],
-    "relu": [],
-    "relu2": ["relu_squared", "squared_relu"],
-    "sigmoid": [],
-    "identity": ["linear"],
-}
-SPELLINGS = {alias: name for name, aliases in ACTIVATIONS.items() for alias in (name, *aliases)}
 
 # Names of a whole gated block, which people write where its activation belongs.
 GATED_NAMES = {
@@ -62,4 +45,4 @@ def activation_name(value: Any) -> str:
     raise invalid("unknown-activation", f"no activation {shown(value)}; {advice}")
 
 
-Activation = Annotated[str, BeforeValidator(activation_name)]
+ActivationName = Annotated[str, BeforeValidator(activation_name)]

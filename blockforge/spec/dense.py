@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 from pydantic import Field
 
 from blockforge.errors import Problem
-from blockforge.spec.activations import Activation
+from blockforge.spec.activations import ActivationName
 from blockforge.spec.base import BlockSpec, Projection
 from blockforge.spec.scalars import MAX_WIDTH, Number, Numeric, Positive, Ratio, WideDtype, Width
 
@@ -32,7 +32,7 @@ class DenseSpec(BlockSpec):
         description="The hidden width is int(dim * mult). A fraction such as 8/3 is valid.",
     )
     multiple_of: Width = Field(1, description="Round the width from mult up to this multiple.")
-    activation: Activation = Field(
+    activation: ActivationName = Field(
         description="The activation function. Other libraries' spellings are accepted."
     )
     bias: bool

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from blockforge.activations import ACTIVATIONS
 from blockforge.backend import mx, tree_unflatten
 from blockforge.checkpoint.arrays import fused, unfused
 from blockforge.factory import build
 from blockforge.nn import routing
-from blockforge.nn.activations import ACTIVATIONS
 from blockforge.nn.block import Block
 from blockforge.nn.formula import ActivationStep, FFNFormula
 from blockforge.plain_mlx import primitives
@@ -109,7 +109,7 @@ class VariantRunner:
         """As a callable, which is not compiled."""
         own = _module_at(self._block, start).activation_step.activation
         is_own = callable(own) and dense.activation == "identity"
-        return own if is_own else partial(ACTIVATIONS[dense.activation], mx)
+        return own if is_own else partial(ACTIVATIONS[dense.activation].formula, mx)
 
     def _project(
         self, variant: Variant, path: str, experts: mx.array | None, x: mx.array

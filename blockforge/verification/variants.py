@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, NamedTuple, Self
 
+from blockforge.activations import ACTIVATIONS
 from blockforge.errors import SpecError
 from blockforge.spec import DenseSpec, GatedSpec, MoESpec, ResidualSpec, Spec
-from blockforge.spec.activations import ACTIVATIONS
 
 ADDED_CLAMP = "clamp: 7"
 _USUAL_EPS = (1e-5, 1e-6, 1e-12, 1e-8, 1e-4, 1e-3)

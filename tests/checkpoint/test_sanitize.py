@@ -17,7 +17,7 @@ from checkpoint.support import (
     write_json,
 )
 from families.upstream import tiny_config, tiny_model
-from integrations import support as mlx_lm_models
+from patching import support as mlx_lm_models
 
 import blockforge as bf
 from blockforge.backend import parameters_of

@@ -82,7 +82,7 @@ def test_names_keys_and_values_in_every_command(tmp_path, text):
 @pytest.mark.parametrize("text", COMMANDS, ids=ascii)
 def test_yaml_reads_back_the_same(text):
     data = {text: [text, {"prefix": f"{'long ' * 30}{text}"}]}
-    written = to_yaml(data, comment=text)
+    written = to_yaml(data, text)
     assert commands_in(written) == [] and yaml.safe_load(written) == data
     assert all(printable(line) == line for line in written.splitlines())
 

@@ -12,8 +12,7 @@ from nn.support import GATED, MOE, PLAIN, RESIDUAL, assert_close
 from transformers.activations import ACT2FN
 
 import blockforge as bf
-from blockforge.nn.activations import ACTIVATIONS
-from blockforge.spec import activations
+from blockforge.activations import ACTIVATIONS
 
 
 def scalar_block(spec, **weights):
@@ -48,7 +47,7 @@ def test_drop_in_for_mlx_arsenal(name, args, kwargs):
 TRANSFORMERS_NAMES = {"gelu_tanh": "gelu_new", "identity": "linear"}
 
 
-@pytest.mark.parametrize("name", activations.ACTIVATIONS)
+@pytest.mark.parametrize("name", ACTIVATIONS)
 def test_activation_and_its_gradient_match_transformers(name):
     block = scalar_block(PLAIN | {"activation": name, "bias": False}, proj_in=1.0, proj_out=1.0)
     x = torch.linspace(-6, 6, 241)[:, None].requires_grad_()
@@ -57,10 +56,6 @@ def test_activation_and_its_gradient_match_transformers(name):
     ours = mx.array(x.detach().numpy())
     assert_close(block(ours), expected.detach().numpy(), 1e-6)
     assert_close(mx.grad(lambda x: block(x).sum())(ours), slope.numpy())
-
-
-def test_every_named_activation_has_a_formula():
-    assert ACTIVATIONS.keys() == activations.ACTIVATIONS.keys()
 
 
 @pytest.mark.parametrize(

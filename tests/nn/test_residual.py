@@ -79,5 +79,4 @@ def test_a_residual_mixture_routes_what_its_ffn_is_given(placement, monkeypatch)
     block(x)
     assert_close(list(block.route(x)), list(block.ffn.route(seen[0])))
     assert_close(block.load_balancing_loss(x), block.ffn.load_balancing_loss(seen[0]))
-    with pytest.raises(bf.BlockforgeError, match="route needs a mixture.*gated"):
-        bf.build(RESIDUAL, dim=32).route(x)
+    assert not hasattr(bf.build(RESIDUAL, dim=32), "route")

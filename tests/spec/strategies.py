@@ -5,8 +5,8 @@
 
 from hypothesis import strategies as st
 
+from blockforge.activations import ACTIVATIONS
 from blockforge.config.parse import parse_spec
-from blockforge.spec.activations import ACTIVATIONS
 from blockforge.spec.quantization import MODES
 from blockforge.spec.residual import PLACEMENTS
 

@@ -10,7 +10,6 @@ import mlx.nn as nn
 import mlx.optimizers as optim
 import mlx_lm
 import pytest
-from integrations.support import TOKENS, assert_close, flat, logits, tiny_config, tiny_model
 from mlx.utils import tree_unflatten
 from mlx_lm.generate import generate_step
 from mlx_lm.models.step3p5 import ClampedSwiGLU
@@ -18,6 +17,7 @@ from mlx_lm.models.switch_layers import SwitchGLU
 from mlx_lm.tuner.trainer import TrainingArgs, train
 from mlx_lm.tuner.utils import linear_to_lora_layers, load_adapters
 from mlx_lm.utils import load_model, quantize_model, save_config, save_model
+from patching.support import TOKENS, assert_close, flat, logits, tiny_config, tiny_model
 
 import blockforge as bf
 from blockforge.cpu.choice import KERNEL_LAYERS

@@ -6,12 +6,12 @@ from typing import cast
 import numpy as np
 
 from blockforge.backend import mx
-from blockforge.integrations.sharded_layers import Group
+from blockforge.sharding.layers import Group
 
 _UNSIGNED = {1: mx.uint8, 2: mx.uint16, 4: mx.uint32, 8: mx.uint64}
 
 
-def dissenters(checksum: int, group: Group) -> list[int]:
+def ranks_that_differ(checksum: int, group: Group) -> list[int]:
     """The ranks whose checksum is not rank 0's. Every rank must call this."""
     gathered = mx.distributed.all_gather(mx.array([checksum], mx.uint32), group=group)
     checksums = cast(list[int], gathered.tolist())
@@ -22,7 +22,7 @@ def from_rank_zero(tensor: mx.array, group: Group) -> mx.array:
     """Rank 0's tensor, evaluated. It is `tensor` itself if all ranks have the same."""
     bits = tensor.view(_UNSIGNED[tensor.itemsize])
     mx.eval(tensor, bits)
-    if not dissenters(_checksum(bits), group):
+    if not ranks_that_differ(_checksum(bits), group):
         return tensor
     # MLX has no broadcast. A sum of bytes with zeros is one, and exact. NCCL has no uint16.
     data = bits.flatten().view(mx.uint8)

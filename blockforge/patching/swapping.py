@@ -10,13 +10,13 @@ from typing import Any
 
 from blockforge.backend import mx, nn, parameters_of
 from blockforge.errors import BlockforgeError, SpecError
-from blockforge.integrations.host_layers import HostLayer, chain, linear_children
-from blockforge.integrations.hosted import HostedBlock, HostedExperts
-from blockforge.integrations.probing import probe
-from blockforge.integrations.trial import Differs
 from blockforge.nn.block import Block
 from blockforge.nn.ffn import FFN
 from blockforge.nn.layers import without_adapter
+from blockforge.patching.host_layers import HostLayer, chain, linear_children
+from blockforge.patching.hosted import HostedBlock, HostedExperts
+from blockforge.patching.probing import probe
+from blockforge.patching.trial import Differs
 from blockforge.spec import GatedSpec, PlainSpec
 
 # Only for the report: a module of such a class is listed even if we can make nothing of it.
@@ -49,6 +49,19 @@ def patch(model: nn.Module) -> PatchReport:
 
     The new blocks hold the model's own layers under the same names. A module is swapped only if
     trials show that it computes just what ours does.
+
+    Args:
+        model: Any MLX module that holds FFNs.
+
+    Returns:
+        A report whose `swapped` says what each new block computes, and `left` why others stayed.
+
+    Raises:
+        BlockforgeError: If `model` is not an MLX module, or is itself an FFN.
+
+    Example:
+        >>> model, tokenizer = mlx_lm.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+        >>> print(bf.patch(model))
     """
     if not isinstance(model, nn.Module):
         hint = "; mlx_lm.load() returns (model, tokenizer)" if isinstance(model, tuple) else ""
@@ -129,7 +142,7 @@ def _replacement(host: nn.Module) -> tuple[nn.Module, str]:
 
 
 def _check_structure(host: nn.Module, layers: Mapping[str, HostLayer]) -> None:
-    """Rule out what no trial could show: other ways to use the module, and weights at rest."""
+    """Rule out what no trial could show: other ways to use the module, and unused weights."""
     if isinstance(host, FFN | Block):
         raise Differs("it is already a blockforge block")
     if not _chains(layers):

@@ -71,9 +71,11 @@ def sharded(whole: nn.Module, sharding: Sharding, segments: int, group: Group) -
     part._no_grad = set(whole._no_grad)
     part.train(whole.training)
     if packing_of(whole) is None:
-        part.to_quantized = too_late  # or `nn.quantize` would pass the layer by without a word
+        part.to_quantized = (
+            refuse_after_sharding  # or `nn.quantize` would pass the layer by without a word
+        )
     return part
 
 
-def too_late(*_: Any, **__: Any) -> NoReturn:
+def refuse_after_sharding(*_: Any, **__: Any) -> NoReturn:
     raise BlockforgeError("the block is sharded; quantize it or draw fresh weights before shard()")

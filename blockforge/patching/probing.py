@@ -11,11 +11,11 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from blockforge.activations import ACTIVATIONS
 from blockforge.backend import dtype_name, mx, nn
-from blockforge.integrations.host_layers import HostLayer, chain
-from blockforge.integrations.trial import TOP_K, Call, Differs, Trial, Values, run_trial
-from blockforge.nn.activations import ACTIVATIONS
 from blockforge.nn.formula import ActivationStep
+from blockforge.patching.host_layers import HostLayer, chain
+from blockforge.patching.trial import TOP_K, Call, Differs, Trial, Values, run_trial
 
 # Of each hidden value's own size. The erf and tanh GELU are 1.7e-4 apart by this measure.
 _TOLERANCE = {mx.float32: 1e-5, mx.float16: 4e-3, mx.bfloat16: 3e-2}

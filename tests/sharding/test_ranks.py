@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import mlx.core as mx
 import pytest
 
-from blockforge.integrations import ranks
+from blockforge.sharding import ranks
 
 # The integer types in NCCL's `ncclDataType_t`.
 NCCL_INTEGERS = {mx.int8, mx.uint8, mx.int32, mx.uint32, mx.int64, mx.uint64}
@@ -16,7 +16,7 @@ def test_a_tensor_is_sent_in_a_type_that_nccl_has(dtype, shape, monkeypatch):
         assert array.dtype in NCCL_INTEGERS
         return array + mx.zeros_like(array)
 
-    monkeypatch.setattr(ranks, "dissenters", lambda *_: [1])
+    monkeypatch.setattr(ranks, "ranks_that_differ", lambda *_: [1])
     monkeypatch.setattr(mx.distributed, "all_sum", all_sum)
     tensor = mx.random.uniform(1, 99, shape).astype(dtype).T
     received = ranks.from_rank_zero(tensor, SimpleNamespace(rank=lambda: 0))

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from blockforge.backend import mx, nn
-from blockforge.integrations.host_layers import runnable
 from blockforge.nn.dense import DenseBlock
 from blockforge.nn.ffn import FFN
 from blockforge.nn.moe import Experts
+from blockforge.patching.host_layers import runnable
 from blockforge.spec import GatedSpec, PlainSpec
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from mlx.utils import tree_flatten
 
 from blockforge.backend import mx, nn
-from blockforge.integrations.host_layers import HostLayer
+from blockforge.patching.host_layers import HostLayer
 from blockforge.plain_mlx.copies import with_parameters
 from blockforge.plain_mlx.random_state import current_key, draws_replace_the_key, rewind_to
 

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
-from integrations.support import assert_close, flat
+from patching.support import assert_close, flat
 
 import blockforge as bf
 

@@ -8,28 +8,39 @@ from typing import TypeVar
 
 from blockforge.backend import mx, nn, parameters_of, tree_unflatten
 from blockforge.errors import BlockforgeError
-from blockforge.integrations.ranks import dissenters, from_rank_zero
-from blockforge.integrations.sharded_layers import (
+from blockforge.nn.block import Block
+from blockforge.nn.ffn import FFN
+from blockforge.nn.layers import input_width, packing_of
+from blockforge.sharding.layers import (
     SHARDABLE,
     Group,
     ShardedDropout,
     group_of,
+    refuse_after_sharding,
     sharded,
-    too_late,
 )
-from blockforge.nn.block import Block
-from blockforge.nn.ffn import FFN
-from blockforge.nn.layers import input_width, packing_of
+from blockforge.sharding.ranks import from_rank_zero, ranks_that_differ
 
 AnyBlock = TypeVar("AnyBlock", bound=Block)
 
 
 def shard(block: AnyBlock, group: Group | None = None) -> AnyBlock:
-    """Split a block over the processes of `group` (by default all), in place, and return it.
+    """Split a block over the processes of `mx.distributed`, in place, and return it.
 
     Every rank must call this, and then call the block with the same input. Norms, routers and
     output biases stay whole on each rank. Ranks whose weights differ take rank 0's.
     In a single process, or for a block that is already sharded, nothing changes.
+
+    Args:
+        block: The block, with its weights loaded and any quantization done.
+        group: The ranks to split it over. By default, all.
+
+    Raises:
+        BlockforgeError: If the ranks don't divide the hidden width or hold different specs, or
+            the block has LoRA layers or a callable activation. The block then stays as it was.
+
+    Example:
+        >>> ffn = bf.shard(bf.from_pretrained("ckpt", layer=3))
     """
     if not isinstance(block, Block):
         raise BlockforgeError(
@@ -104,7 +115,9 @@ def _finish(block: Block, ffns: list[FFN], differed: bool, group: Group) -> None
             ffn.dropout = ShardedDropout(ffn.dropout, group)
     for module in block.modules():
         if isinstance(module, Block | FFN):
-            module.__dict__["reset_parameters"] = too_late  # each rank would draw its own
+            module.__dict__["reset_parameters"] = (
+                refuse_after_sharding  # each rank would draw its own
+            )
     if differed:
         warnings.warn(
             "the ranks held different weights, and now all use rank 0's; "
@@ -116,7 +129,7 @@ def _finish(block: Block, ffns: list[FFN], differed: bool, group: Group) -> None
 def _require_same_block(block: Block, group: Group) -> None:
     tensors = sorted((key, a.shape, str(a.dtype)) for key, a in parameters_of(block).items())
     description = f"{block.weights_spec.to_dict()} {tensors}"
-    if others := dissenters(zlib.crc32(description.encode()), group):
+    if others := ranks_that_differ(zlib.crc32(description.encode()), group):
         raise BlockforgeError(
             f"cannot shard: the block on rank {others[0]} has another spec or dtype than on rank 0"
         )

@@ -1,0 +1,42 @@
+"""The table of activations: each one's formula, and what other libraries call it.
+
+A formula is written once, over functions that MLX and the CPU kernels both supply.
+`f` is `mlx.core`, or the kernels' `expressions` module. It has `exp`, `tanh`, `erf`, `sigmoid`,
+`maximum` and `minimum`. Constants are Python floats, which never widen a 16-bit array.
+"""
+
+from collections.abc import Callable
+from math import pi, sqrt
+from typing import Any, NamedTuple
+
+
+class Activation(NamedTuple):
+    formula: Callable[[Any, Any], Any]  # of `f` and x
+    other_names: str = ""
+
+
+def _gelu_tanh(f: Any, x: Any) -> Any:
+    # The tanh is 1 long before 10. Unclipped, the cube overflows float16 and the gradient is NaN.
+    z = f.minimum(f.maximum(x, -10), 10)
+    return 0.5 * x * (1 + f.tanh(sqrt(2 / pi) * (z + 0.044715 * z * z * z)))
+
+
+ACTIVATIONS = {
+    "gelu": Activation(lambda f, x: 0.5 * x * (1 + f.erf(x * sqrt(0.5))), "gelu_python gelu_erf"),
+    "gelu_tanh": Activation(
+        _gelu_tanh, "gelu_approx gelu_approximate gelu_new gelu_pytorch_tanh gelu_python_tanh"
+    ),
+    "quick_gelu": Activation(lambda f, x: x * f.sigmoid(1.702 * x), "gelu_fast_approx quickgelu"),
+    "silu": Activation(lambda f, x: x * f.sigmoid(x), "swish"),
+    "relu": Activation(lambda f, x: f.maximum(x, 0)),
+    "relu2": Activation(
+        lambda f, x: f.maximum(x, 0) * f.maximum(x, 0), "relu_squared squared_relu"
+    ),
+    "sigmoid": Activation(lambda f, x: f.sigmoid(x)),
+    "identity": Activation(lambda f, x: x, "linear"),
+}
+SPELLINGS = {
+    spelling: name
+    for name, activation in ACTIVATIONS.items()
+    for spelling in (name, *activation.other_names.split())
+}

@@ -1,1 +1,0 @@
-"""Blocks in other settings: inside mlx-lm models, and split over several processes."""

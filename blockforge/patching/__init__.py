@@ -1,0 +1,1 @@
+"""Putting our blocks in the place of the FFNs of a loaded MLX model."""

@@ -1,0 +1,1 @@
+"""Splitting a block over the processes of `mx.distributed`."""
