@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import dense, interfaces, models, report, startup
+from benchmarks import dense, interfaces, models, report, startup, whole_model
 from benchmarks.harness import Point, Row
 
 SECTIONS = {
@@ -19,6 +19,7 @@ SECTIONS = {
         dense.tiny,
         startup.first_call,
         interfaces.interfaces,
+        whole_model.whole_model,
     )
 }
 

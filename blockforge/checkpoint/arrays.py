@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cache
 
 from blockforge.backend import mx
-from blockforge.checkpoint.plan import LayerPlan, Plan
+from blockforge.checkpoint.plan import Plan
 from blockforge.errors import BlockforgeError, listed
 from blockforge.layouts.stored_tensor import StoredTensor
 from blockforge.nn.finite import is_finite
@@ -16,10 +16,13 @@ def read_weights(plan: Plan, lazily: bool = False) -> dict[str, mx.array]:
 
     With `lazily` they stay unread, except those to quantize, since that would hide a NaN.
     """
-    parts = unread_parts(plan)
+    stored = _stored_arrays(plan, lazily)
     weights: dict[str, mx.array] = {}
     for path, layer in plan.layers.items():  # one at a time, so that few stored tensors are held
-        arrays = {name: _joined(parts.pop(f"{path}.{name}"), layer, name) for name in layer.tensors}
+        arrays = {
+            name: stored.pop(f"{path}.{name}").astype(getattr(mx, dtype))
+            for name, dtype in layer.dtypes.items()
+        }
         if layer.packing or not lazily:
             arrays = {name: checked(a, plan, f"{path}.{name}") for name, a in arrays.items()}
         if layer.packing:
@@ -31,22 +34,33 @@ def read_weights(plan: Plan, lazily: bool = False) -> dict[str, mx.array]:
 
 def read_exactly(plan: Plan) -> dict[str, mx.array]:
     """The arrays bit for bit as they are stored, whatever they hold."""
-    parts = unread_parts(plan)
-    return {
-        key: _evaluated(_stacked(parts.pop(key), stored), plan, key)
-        for path, layer in plan.layers.items()
-        for name, stored in layer.tensors.items()
-        for key in [f"{path}.{name}"]
-    }
+    stored = _stored_arrays(plan, lazily=False)
+    return {key: _evaluated(stored.pop(key), plan, key) for key in list(stored)}
 
 
 def unread_parts(plan: Plan) -> dict[str, list[mx.array]]:
     """For each weight key, its array or one for each expert, in the stored dtype."""
-    fetch = cache(plan.model.checkpoint.tensor)  # gate and up may be halves of one tensor
+    fetch = cache(plan.model.checkpoint.tensor)
     return {
-        f"{path}.{name}": [_from_stored(fetch(one), stored) for one in stored.names]
-        for path, layer in plan.layers.items()
-        for name, stored in layer.tensors.items()
+        key: [_from_stored(fetch(name), stored) for name in stored.names]
+        for key, stored in plan.tensors.items()
+    }
+
+
+def _stored_arrays(plan: Plan, lazily: bool) -> dict[str, mx.array]:
+    """Each weight key's array in the stored dtype, with the experts stacked."""
+    checkpoint = plan.model.checkpoint
+
+    @cache  # gate and up may be halves of one tensor
+    def whole(names: tuple[str, ...], per_expert: bool) -> mx.array:
+        if not lazily and (stack := checkpoint.stack_if_small(names)) is not None:
+            return stack if per_expert else stack[0]
+        parts = list(map(checkpoint.tensor, names))
+        return mx.stack(parts) if per_expert else parts[0]
+
+    return {
+        key: _from_stored(whole(stored.names, stored.per_expert), stored)
+        for key, stored in plan.tensors.items()
     }
 
 
@@ -55,7 +69,7 @@ def checked(array: mx.array, plan: Plan, key: str) -> mx.array:
     if is_finite(array := _evaluated(array, plan, key), key):
         return array
     path, _, tensor = key.rpartition(".")
-    checkpoint, names = plan.model.checkpoint, plan.layers[path].tensors[tensor].names
+    checkpoint, names = plan.model.checkpoint, plan.tensors[key].names
     if broken := [name for name in names if not is_finite(checkpoint.tensor(name), key)]:
         raise BlockforgeError(
             f"{checkpoint.label_of(broken[0])}: there is NaN or inf in {listed(broken)}"
@@ -72,14 +86,6 @@ def _evaluated(array: mx.array, plan: Plan, key: str) -> mx.array:
     except RuntimeError as error:
         raise BlockforgeError(f"cannot read {key} of {plan.model.label}: {error}") from None
     return array
-
-
-def _joined(parts: list[mx.array], layer: LayerPlan, name: str) -> mx.array:
-    return _stacked(parts, layer.tensors[name]).astype(getattr(mx, layer.dtypes[name]))
-
-
-def _stacked(parts: list[mx.array], stored: StoredTensor) -> mx.array:
-    return mx.stack(parts) if stored.per_expert else parts[0]
 
 
 def arrays_to_store(

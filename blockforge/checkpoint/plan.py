@@ -31,9 +31,10 @@ class Plan(NamedTuple):
     layers: dict[str, LayerPlan]  # by path in the spec
 
     @property
-    def stored_names(self) -> list[str]:
-        stored = (one for layer in self.layers.values() for one in layer.tensors.values())
-        return [name for one in stored for name in one.names]
+    def tensors(self) -> dict[str, StoredTensor]:
+        """The stored tensors of all layers, by weight key."""
+        layers = self.layers.items()
+        return {f"{path}.{n}": one for path, layer in layers for n, one in layer.tensors.items()}
 
 
 def plan_block(

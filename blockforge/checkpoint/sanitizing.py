@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -70,7 +71,8 @@ def sanitize(
         for path, plan in plans.items()
         for name, array in blocks[path].as_parameters(read_weights(plan, lazily=True)).items()
     }
-    result = _other_tensors(opened, {name for plan in plans.values() for name in plan.stored_names})
+    used = (one.names for plan in plans.values() for one in plan.tensors.values())
+    result = _other_tensors(opened, set(chain.from_iterable(used)))
     if clashes := [name for name in converted if name in result]:
         raise BlockforgeError(
             f"{opened.label}: a block's tensors would replace the stored {listed(clashes)}"

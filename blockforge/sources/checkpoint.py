@@ -1,7 +1,8 @@
 """A checkpoint: its tensors by name, over files that are opened only when one is asked for."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from functools import cached_property, lru_cache
+from math import prod
 from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
@@ -27,6 +28,7 @@ _USUAL_FILES = [
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt")
 # MLX keeps a file open while it has unread arrays, and macOS lets a process open 256 files.
 _TENSOR_FILES_KEPT = 32
+_SMALL_TENSOR = 2**16  # elements
 
 
 class Checkpoint:
@@ -61,11 +63,26 @@ class Checkpoint:
 
     def tensor(self, name: str) -> "mx.array":
         """The stored array, which is read when it is evaluated and is not kept here."""
-        if self._adapter and self._adapter.may_change(name):
-            raise self._unmerged_adapter(listed([name]), self._files)
-        header = self.folder.local_header(self._existing_file_of(name))
-        self._header_with(name)  # refuses a stale index
-        return self._tensor_file(header)[name]
+        return self._file_with([name])[name]
+
+    def stack_if_small(self, names: Sequence[str]) -> "mx.array | None":
+        """Small tensors of one file and type, read now and stacked. None for any others.
+
+        MLX spends 20 microseconds on each lazy array, which adds up over thousands of experts.
+        """
+        header = self._header_with(names[0])
+        kinds = {header.entries[name][:2] if name in header.entries else None for name in names}
+        is_one_kind = len(kinds) == 1 and len({self._file_of[name] for name in names}) == 1
+        if is_one_kind and prod(header.entries[names[0]].shape) <= _SMALL_TENSOR:
+            return self._file_with(names).read_now(names)
+        return None
+
+    def _file_with(self, names: Sequence[str]) -> "TensorFile":
+        if self._adapter and (changed := list(filter(self._adapter.may_change, names))):
+            raise self._unmerged_adapter(listed(changed), self._files)
+        header = self.folder.local_header(self._existing_file_of(names[0]))
+        self._header_with(names[0])  # refuses a stale index
+        return self._tensor_file(header)
 
     def label_of(self, name: str) -> str:
         """The file that holds this tensor, for messages."""

@@ -3,7 +3,7 @@
 import os
 import stat
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -46,12 +46,20 @@ class PinnedFile:
 
     def read(self, offset: int, count: int) -> bytes:
         """Up to `count` bytes."""
+        return self.read_each([offset], count)
+
+    def read_each(self, offsets: Iterable[int], count: int) -> bytes:
+        """Up to `count` bytes from each offset, joined."""
         parts = []
         with self.opened() as descriptor:
-            # macOS refuses a single read of 2 GiB.
-            while count and (part := os.pread(descriptor, min(count, 2**30), offset)):
-                parts.append(part)
-                offset, count = offset + len(part), count - len(part)
+            for offset in offsets:
+                end = offset + count
+                # macOS refuses a single read of 2 GiB.
+                while offset < end and (
+                    part := os.pread(descriptor, min(end - offset, 2**30), offset)
+                ):
+                    parts.append(part)
+                    offset += len(part)
         return b"".join(parts)
 
     def _open(self) -> int:

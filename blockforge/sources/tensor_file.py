@@ -3,6 +3,7 @@
 import os
 import threading
 from collections import deque
+from collections.abc import Sequence
 from math import prod
 from typing import cast
 
@@ -44,7 +45,7 @@ class TensorFile:
             if arrays is None:
                 arrays = self._parse(descriptor)
         if name not in arrays:
-            return self._read_now(name)
+            return self.read_now([name])[0]
         if not any(arrays is kept for kept in parses):  # kept only once the file proved unchanged
             parses.append(arrays)
         return arrays.pop(name)
@@ -63,12 +64,16 @@ class TensorFile:
             return {}
         return cast(dict[str, mx.array], arrays)
 
-    def _read_now(self, name: str) -> mx.array:
-        file, (shape, dtype, offset) = self._header.file, self._header.entries[name]
+    def read_now(self, names: Sequence[str]) -> mx.array:
+        """Tensors of one shape and dtype, read at once and stacked along a new first axis."""
+        file, entries = self._header.file, self._header.entries
+        shape, dtype, _ = entries[names[0]]
         # NumPy has neither bfloat16 nor FP8. MLX, too, gives FP8 as its bytes.
         as_numpy = "uint8" if dtype.startswith("F8") else dtype.replace("bfloat", "uint")
         if as_numpy.isupper():
-            raise BlockforgeError(f"{file.path}: {listed([name])} is {dtype}, which MLX lacks")
-        content = file.read(offset, prod(shape) * np.dtype(as_numpy).itemsize)
-        array = mx.array(np.frombuffer(content, as_numpy).reshape(shape))  # float64 becomes float32
+            raise BlockforgeError(f"{file.path}: {listed(names)} is {dtype}, which MLX lacks")
+        size = prod(shape) * np.dtype(as_numpy).itemsize
+        content = file.read_each([entries[name].offset for name in names], size)
+        values = np.frombuffer(content, as_numpy).reshape(len(names), *shape)
+        array = mx.array(values)  # float64 becomes float32
         return array.view(mx.bfloat16) if dtype == "bfloat16" else array

@@ -364,3 +364,19 @@ def test_a_t5_preset_is_widened_under_any_names(tmp_path):
 def test_a_failed_load_does_not_widen(tmp_path):
     path = write(tmp_path / "w", {"wi.weight": [[1e6]], "wo.weight": [[1.0]]})
     assert "too large for float16" in refusal(T5 | {"dtype": "float16"}, path)
+
+
+@pytest.mark.parametrize("inner_dim", [12, 2**13 + 4], ids=["small", "large"])
+@pytest.mark.parametrize("spread", ["one file", "a file each", "two dtypes"])
+def test_experts_of_any_size_and_in_any_files(tmp_path, inner_dim, spread):
+    block = bf.build(MOE, expert={"inner_dim": inner_dim})
+    block.set_dtype(mx.bfloat16), block.set_dtype(mx.float32)
+    bf.save(block, tmp_path / "saved", layout="qwen-moe")
+    files = {}
+    for name, tensor in mx.load(str(tmp_path / "saved"), format="safetensors").items():
+        is_narrow = spread == "two dtypes" and name.startswith("experts.0")
+        file = name[:9] if spread == "a file each" else "model"
+        files.setdefault(file, {})[name] = tensor.astype(mx.bfloat16) if is_narrow else tensor
+    for file, tensors in files.items():
+        write(tmp_path / f"{file}.safetensors", tensors)
+    assert bits(bf.load_weights(bf.build(block.spec), tmp_path)) == bits(block)

@@ -33,6 +33,7 @@ from blockforge.backend import parameters_of
 from blockforge.layouts.catalog import all_layouts
 
 VERSION_1 = Path(__file__).with_name("format_1")
+VERSION_2 = Path(__file__).with_name("format_2")
 
 
 @pytest.fixture
@@ -62,6 +63,14 @@ def test_files_of_format_version_1(kind):
     io = mx.load(str(VERSION_1 / "io.safetensors"))
     block = bf.load(VERSION_1 / f"{kind}.safetensors")
     assert relative_error(block(io[f"{kind}.input"]), io[f"{kind}.output"]) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["t5", "key_map"])
+def test_files_of_format_version_2(kind):
+    io = mx.load(str(VERSION_2 / "io.safetensors"))
+    block = bf.load(VERSION_2 / f"{kind}.safetensors")
+    assert relative_error(block(io[f"{kind}.input"]), io[f"{kind}.output"]) < 1e-5
+    assert block.spec.ffn_spec.overflows_float16 == (kind == "t5")
 
 
 @pytest.mark.parametrize("kind", ["t5_preset", "t5_names"])

@@ -98,7 +98,7 @@ def test_a_call_in_another_thread_is_no_constant(tokens):
 @pytest.mark.parametrize("placement", ["pre", "sandwich"])
 @pytest.mark.parametrize("ffn", [GATED, MOE], ids=["gated", "moe"])
 def test_a_residual_block_in_another_thread_gives_the_gradient_or_mlxs_error(
-    ffn, placement, on_kernels
+    ffn, placement, kernels
 ):
     block = bf.build(RESIDUAL | {"ffn": ffn, "placement": placement}, dim=32)
     mx.eval(block.state, x := mx.random.normal((9, 32)))
@@ -111,8 +111,8 @@ def test_a_residual_block_in_another_thread_gives_the_gradient_or_mlxs_error(
     try:
         mx.eval(found := mx.grad(loss)(x))
     except RuntimeError as error:
-        assert "no Stream" in str(error) and on_kernels.forward
-        on_kernels.is_strict = False  # the error may come before any gradient is computed
+        assert "no Stream" in str(error) and kernels.forward
+        kernels.is_strict = False  # the error may come before any gradient is computed
     else:
         assert_close(found, in_plain_mlx(mx.grad(lambda x: block(x).sum()), x))
 

@@ -20,24 +20,31 @@ from blockforge.sources.headers import parse_header, read_header
 from blockforge.sources.tensor_file import TensorFile
 
 
-@pytest.fixture
-def before_mlx_loads(monkeypatch):
-    """A list of functions to call whenever MLX is about to open a file."""
-    actions, load = [], mx.load
+@pytest.fixture(autouse=True, params=["small", "large"])
+def tensors_of_either_size(request, monkeypatch):
+    """Small tensors are read directly, and large ones by MLX."""
+    if request.param == "large":
+        monkeypatch.setattr("blockforge.sources.checkpoint._SMALL_TENSOR", 0)
 
-    def watched(*args, **options):
+
+@pytest.fixture
+def before_reading(monkeypatch):
+    """A list of functions to call after the header is read, and before any tensor is."""
+    actions, start = [], TensorFile.__init__
+
+    def watched(*args):
         for action in actions:
             action()
-        return load(*args, **options)
+        start(*args)
 
-    monkeypatch.setattr(mx, "load", watched)
+    monkeypatch.setattr(TensorFile, "__init__", watched)
     return actions
 
 
-def test_load_while_another_block_is_saved_over_the_file(tmp_path, before_mlx_loads):
+def test_load_while_another_block_is_saved_over_the_file(tmp_path, before_reading):
     first, second = bf.build(GATED), bf.build(GATED, activation="relu")
     bf.save(first, path := tmp_path / "w")
-    before_mlx_loads.append(lambda: bf.save(second, path))
+    before_reading.append(lambda: bf.save(second, path))
     block = bf.load(path)
     assert block.spec == first.spec and bits(block) == bits(first)
     assert bits(bf.load(path)) == bits(second)
@@ -57,10 +64,10 @@ def test_a_config_in_the_metadata_goes_with_its_own_weights(tmp_path):
     assert bits({name: checkpoint.tensor(name) for name in checkpoint.names}) == bits(tensors)
 
 
-def test_load_weights_gets_the_tensors_whose_shapes_it_checked(tmp_path, before_mlx_loads):
+def test_load_weights_gets_the_tensors_whose_shapes_it_checked(tmp_path, before_reading):
     path = write(tmp_path / "w", tensors := tensors_for(GATED, PREFIX))
     other = tensors_for(GATED | {"inner_dim": 4}, PREFIX)
-    before_mlx_loads.append(lambda: os.replace(write(tmp_path / "new", other), path))
+    before_reading.append(lambda: os.replace(write(tmp_path / "new", other), path))
     assert bits(bf.load_weights(bf.build(GATED), path, PREFIX)) == bits(under(PREFIX, tensors))
 
 
@@ -114,10 +121,11 @@ def test_hundreds_of_shards_with_few_open_files(tmp_path):
 
 
 @pytest.mark.parametrize("times", [1, 3])
-def test_tensors_are_lazy_and_not_kept_yet_parsed_once(tmp_path, before_mlx_loads, times):
+def test_tensors_are_lazy_and_not_kept_yet_parsed_once(tmp_path, monkeypatch, times):
     checkpoint = Checkpoint(write(tmp_path / "w", {str(n): mx.ones(2**18) for n in range(12)}))
     parses, start = [], mx.get_active_memory()
-    before_mlx_loads.append(lambda: parses.append(1))
+    load = mx.load
+    monkeypatch.setattr(mx, "load", lambda *a, **k: parses.append(1) or load(*a, **k))
     for name in sorted(list(checkpoint.names) * times):
         array = checkpoint.tensor(name)
         assert mx.get_active_memory() < start + 2**19
