@@ -1,11 +1,10 @@
-"""From a prefix to a block's location, for reading and for writing."""
+"""From a prefix to the location of a block in a checkpoint."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 from blockforge.checkpoint.metadata import Saved
 from blockforge.checkpoint.model import OpenModel
-from blockforge.checkpoint.norms import known_layer_names, norm_choices, with_norms
+from blockforge.checkpoint.norms import known_layer_names, with_norms
 from blockforge.errors import BlockforgeError, shown
 from blockforge.families.layers import layouts_in
 from blockforge.layouts.catalog import OWN_LAYOUT, Layout, all_layouts, find_layout, float_ffn
@@ -20,7 +19,6 @@ from blockforge.layouts.key_map import (
 from blockforge.layouts.location import Location, best_locations, is_norm, own_location
 from blockforge.layouts.names import joined
 from blockforge.layouts.stored_tensor import EXPERT
-from blockforge.sources.in_memory import InMemoryCheckpoint
 from blockforge.spec import ResidualSpec, Spec
 
 
@@ -43,31 +41,64 @@ def locate(
     """
     stated = None if layout is None else find_layout(layout)
     if model.saved:
-        _require_saved_layout(model.saved, stated)
-        stated, (saved_spec, saved_at) = model.saved.location.layout, model.saved
-        is_same_kind = (spec.type, spec.ffn_spec.type) == (
-            saved_spec.type,
-            saved_spec.ffn_spec.type,
+        stated = _saved_layout(model.saved, stated)
+        if not key_map and (location := _saved_location(model.saved, spec, prefix)):
+            return location
+    if not key_map:
+        return with_norms(spec, _locate_ffn(model, spec, prefix, stated), model.names)
+
+    def exists(name: str) -> bool:
+        name = name.replace(EXPERT, "0")
+        return name in model.names or f"{name}.weight" in model.names
+
+    key_map = checked_key_map(key_map, mappable_keys(spec))
+    renamed = in_full(key_map, prefix, lambda name: exists(name) > exists(joined(prefix, name)))
+    location = stated_location(spec, prefix, stated)._replace(renamed=renamed)
+    if all(map(is_norm, renamed)) and not (stated and stated.name == OWN_LAYOUT):
+        return _locate_ffn(model, float_ffn(spec), prefix, stated)._replace(
+            norms=(), renamed=renamed
         )
-        if is_same_kind and prefix in ("", saved_at.prefix) and not key_map:
-            return saved_at
-    if key_map:
-        return _with_key_map(model, spec, prefix, stated, key_map)
-    return with_norms(spec, _locate_ffn(model, spec, prefix, stated), model.names)
+    return with_meaning_of_names(model, spec, prefix, location, stated)
 
 
-def _require_saved_layout(saved: Saved, stated: Layout | None) -> None:
+def stated_location(spec: Spec, prefix: str, stated: Layout | None) -> Location:
+    """The block in this layout, by default our own."""
+    if stated is None or stated.name == OWN_LAYOUT:
+        return own_location(spec, prefix)
+    return Location(prefix, stated)
+
+
+def with_meaning_of_names(
+    model: OpenModel, spec: Spec, prefix: str, location: Location, stated: Layout | None
+) -> Location:
+    """A known model's names keep their meaning, such as a transposition, when they are mapped."""
+    if stated is None and is_known_layout(ffn_names(location, spec), spec, prefix):
+        usual = _locate_ffn(model, float_ffn(spec), prefix, None)
+        location = location._replace(prefix=usual.prefix, layout=usual.layout)
+    require_distinct(location, spec)
+    return location
+
+
+def _saved_layout(saved: Saved, stated: Layout | None) -> Layout:
     """A file from `save` says how it is laid out. Another layout must read it the same way."""
     ffn, actual = float_ffn(saved.spec), saved.location.layout
-    if stated is None or stated == actual:
-        return
-    if stated.holds(ffn) and len({tuple(_forms(ffn, one)) for one in (stated, actual)}) == 1:
-        return
-    raise BlockforgeError(f"it was saved in layout {actual.name!r}, not {stated.name!r}")
+    if stated and any(
+        stated.stored_tensor(ffn, key) != actual.stored_tensor(ffn, key) for key in ffn.tensors()
+    ):
+        raise BlockforgeError(f"it was saved in layout {actual.name!r}, not {stated.name!r}")
+    return actual
 
 
-def _forms(ffn: Spec, layout: Layout) -> Any:
-    return Location("", layout).stored_tensors(ffn).values()
+def _saved_location(saved: Saved, spec: Spec, prefix: str) -> Location | None:
+    """Where the file says that the block lies, if this is that block or the FFN inside it."""
+    at = saved.location
+    if spec.ffn_spec.type != saved.spec.ffn_spec.type:
+        return None
+    if spec.type == saved.spec.type:
+        return at if prefix in ("", at.prefix) else None
+    of_ffn = {k.removeprefix("ffn."): name for k, name in at.renamed.items() if k[:4] == "ffn."}
+    is_its_ffn = prefix == at.prefix and not isinstance(spec, ResidualSpec)
+    return at._replace(norms=(), renamed=of_ffn) if is_its_ffn else None
 
 
 def _locate_ffn(model: OpenModel, spec: Spec, prefix: str, stated: Layout | None) -> Location:
@@ -120,76 +151,3 @@ def _family_layouts(model: OpenModel) -> set[str]:
         return set()
     layers = [layer for layers in model.known_layers.values() for layer in layers]
     return {layout.name for layer in layers for layout in layouts_in(layer.entry)}
-
-
-def _with_key_map(
-    model: OpenModel, spec: Spec, prefix: str, stated: Layout | None, key_map: Mapping[str, str]
-) -> Location:
-    def exists(name: str) -> bool:
-        name = name.replace(EXPERT, "0")
-        return name in model.names or f"{name}.weight" in model.names
-
-    key_map = checked_key_map(key_map, mappable_keys(spec))
-    renamed = in_full(key_map, prefix, lambda name: exists(name) > exists(joined(prefix, name)))
-    if all(map(is_norm, renamed)) and not (stated and stated.name == OWN_LAYOUT):
-        location = _locate_ffn(model, float_ffn(spec), prefix, stated)._replace(norms=())
-    else:
-        location = _start_at(spec, prefix, stated)
-    return _renamed(model, spec, prefix, location._replace(renamed=renamed), stated)
-
-
-def _start_at(spec: Spec, prefix: str, stated: Layout | None) -> Location:
-    is_own = stated is None or stated.name == OWN_LAYOUT
-    return Location(prefix, stated) if stated and not is_own else own_location(spec, prefix)
-
-
-def _renamed(
-    model: OpenModel | None, spec: Spec, prefix: str, location: Location, stated: Layout | None
-) -> Location:
-    """A known model's names keep their meaning, such as a transposition, when they are mapped."""
-    if stated is None and location.layout.name == OWN_LAYOUT:
-        names = ffn_names(location, spec)
-        if is_known_layout(names, spec, prefix):
-            model = model or OpenModel(InMemoryCheckpoint(dict.fromkeys(names)))  # type: ignore[arg-type]
-            usual = _locate_ffn(model, float_ffn(spec), prefix, None)
-            location = location._replace(prefix=usual.prefix, layout=usual.layout)
-    require_distinct(location, spec)
-    return location
-
-
-def location_to_write(
-    spec: Spec,
-    prefix: str,
-    layout: str | None = None,
-    norms: Sequence[str] = (),
-    key_map: Mapping[str, str] | None = None,
-) -> Location:
-    """Where to write a block. Norms that aren't named get the names that most such models use."""
-    stated = None if layout is None else find_layout(layout)
-    location = _start_at(spec, prefix, stated)
-    location.stored_tensors(float_ffn(spec))  # says what the layout has no place for
-    key_map = checked_key_map(key_map or {}, mappable_keys(spec))
-    if norms:
-        if len(set(norms)) != len(norms) or len(norms) != len(spec.norm_names):
-            count = len(spec.norm_names)
-            raise BlockforgeError(
-                f"norms must name each of the block's {count}, not {shown(norms)}"
-            )
-        location = location._replace(norms=tuple(norms))
-    elif isinstance(spec, ResidualSpec) and spec.norm.affine and not location.norms:
-        location = location._replace(norms=_usual_norms(spec, location, any(map(is_norm, key_map))))
-    if not key_map:
-        return location
-    root = prefix.partition(".")[0]
-    renamed = in_full(key_map, prefix, lambda name: name.startswith(f"{root}."))
-    return _renamed(None, spec, prefix, location._replace(renamed=renamed), stated)
-
-
-def _usual_norms(spec: ResidualSpec, location: Location, are_mapped: bool) -> tuple[str, ...]:
-    if (choices := norm_choices(spec, location)) or are_mapped:
-        return choices[0] if choices else ()
-    raise BlockforgeError(
-        f"no known model keeps the norm of a {spec.placement!r} block beside an FFN at "
-        f"{shown(location.prefix)}; give the FFN's own prefix, such as model.layers.0.mlp, or name "
-        "the norm with norms="
-    )

@@ -1,6 +1,7 @@
 """Which tensors are the norms of a residual block, going by the names that known models use."""
 
 import re
+from collections.abc import Sequence
 from functools import cache
 from itertools import product
 from typing import NamedTuple
@@ -9,7 +10,7 @@ from blockforge.errors import BlockforgeError, shown
 from blockforge.families.catalog import all_families
 from blockforge.families.expressions import as_list
 from blockforge.families.layers import variants_of
-from blockforge.layouts.location import Location, has_norms
+from blockforge.layouts.location import Location, has_norms, is_norm
 from blockforge.layouts.names import TensorNames, joined
 from blockforge.spec import ResidualSpec, Spec
 
@@ -78,4 +79,23 @@ def _only_choice(spec: ResidualSpec, location: Location, names: TensorNames) -> 
         f"cannot tell which tensors are the norm of a {spec.placement!r} block around "
         f"{shown(location.prefix)}{f' (there are {seen})' if seen else ''}; check the placement, "
         "put the model's config.json beside the weights, or name the norm's tensors with key_map="
+    )
+
+
+def norms_to_write(spec: Spec, location: Location, stated: Sequence[str]) -> tuple[str, ...]:
+    """The paths that the user gave, or else those that most such models use."""
+    if stated:
+        if not len(set(stated)) == len(stated) == (count := len(spec.norm_names)):
+            raise BlockforgeError(
+                f"norms must name each of the block's {count}, not {shown(stated)}"
+            )
+        return tuple(stated)
+    if location.norms or not (isinstance(spec, ResidualSpec) and spec.norm.affine):
+        return location.norms
+    if (choices := norm_choices(spec, location)) or any(map(is_norm, location.renamed)):
+        return next(iter(choices), ())
+    raise BlockforgeError(
+        f"no known model keeps the norm of a {spec.placement!r} block beside an FFN at "
+        f"{shown(location.prefix)}; give the FFN's own prefix, such as model.layers.0.mlp, or name "
+        "the norm with norms="
     )

@@ -5,19 +5,19 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import chain
-from typing import Any
-from weakref import WeakValueDictionary
+from typing import Any, NamedTuple
+from weakref import finalize
 
 from blockforge.backend import mx, nn, parameters_of
 from blockforge.checkpoint.arrays import read_weights
 from blockforge.checkpoint.loading import plan_into, prepare
-from blockforge.checkpoint.locating import checked_prefix
+from blockforge.checkpoint.locating import checked_prefix, locate
 from blockforge.checkpoint.mismatches import CheckpointError
 from blockforge.checkpoint.model import OpenModel
 from blockforge.checkpoint.plan import Plan
 from blockforge.errors import BlockforgeError, listed, shown
 from blockforge.layouts.catalog import OWN_LAYOUT, find_layout
-from blockforge.layouts.key_map import checked_key_map, mappable_keys
+from blockforge.layouts.key_map import checked_key_map, ffn_names, mappable_keys
 from blockforge.layouts.names import joined
 from blockforge.nn.block import Block
 from blockforge.nn.requirements import require_own_layers
@@ -25,9 +25,18 @@ from blockforge.sources.checkpoint import Checkpoint
 from blockforge.sources.folders import ModelSource
 from blockforge.sources.in_memory import InMemoryCheckpoint
 
-# The arrays that we have returned and that are still alive. Nothing else can tell a square weight
-# that has been transposed from one that has not.
-_RESULTS: WeakValueDictionary[int, mx.array] = WeakValueDictionary()
+
+class _Request(NamedTuple):
+    """Where the user says that one block's tensors are."""
+
+    prefix: str
+    layout: str | None
+    key_map: Mapping[str, str] | None
+
+
+# By the id of each array that we have returned and that is still alive, the requests that it has
+# been through. Nothing else can tell a square weight that has been transposed from one that hasn't.
+_APPLIED: dict[int, list[_Request]] = {}
 
 
 def sanitize(
@@ -52,7 +61,8 @@ def sanitize(
 
     Returns:
         A new dict, in which all other tensors are as they were. Lazy arrays stay lazy, except
-        those that are quantized here. Sanitizing it again changes nothing.
+        those that are quantized here or belong to a shared block.
+        Sanitizing it again changes nothing.
 
     Raises:
         BlockforgeError: If a block's tensors are missing, left over or of another shape. The
@@ -63,30 +73,32 @@ def sanitize(
     """
     blocks = _blocks_in(model)
     opened = OpenModel(_checkpoint_for(weights))
-    at = _prefixes_of(list(blocks), prefixes or {})
-    options = _options_for(blocks, layout, key_map or {})
-    plans = {path: _plan(opened, path, blocks[path], at[path], *options[path]) for path in blocks}
+    requests = _requests_for(blocks, prefixes or {}, layout, key_map or {})
+    plans = _plans(opened, blocks, requests)
     converted = {
-        joined(path, name): array
+        path: blocks[path].as_parameters(read_weights(plan, lazily=True))
         for path, plan in plans.items()
-        for name, array in blocks[path].as_parameters(read_weights(plan, lazily=True)).items()
     }
+    _require_shared_alike(blocks, converted)
     used = (one.names for plan in plans.values() for one in plan.tensors.values())
     result = _other_tensors(opened, set(chain.from_iterable(used)))
-    if clashes := [name for name in converted if name in result]:
+    keys = [joined(path, name) for path, arrays in converted.items() for name in arrays]
+    if clashes := [key for key in keys if key in result]:
         raise BlockforgeError(
             f"{opened.label}: a block's tensors would replace the stored {listed(clashes)}"
         )
-    for name, array in converted.items():
-        result[name] = array if id(array) in _RESULTS else mx.array(array)
-        _RESULTS[id(result[name])] = result[name]
     for path, plan in plans.items():
+        applied = [*_applied_to(opened, path, blocks[path]), requests[path]]
+        for name, array in converted[path].items():
+            result[joined(path, name)] = marked = mx.array(array)  # never the caller's own object
+            _APPLIED[id(marked)] = applied
+            finalize(marked, _APPLIED.pop, id(marked))
         _prepare(blocks[path], plan)
     return result
 
 
 def _blocks_in(model: nn.Module) -> dict[str, Block]:
-    """The outermost blocks by path. One whose activation has weights has no layout, and is left."""
+    """The outermost blocks by path."""
     if not isinstance(model, nn.Module):
         raise BlockforgeError(f"sanitize() takes an MLX model first, not {type(model).__name__}")
     blocks = {path: one for path, one in model.named_modules()[::-1] if isinstance(one, Block)}
@@ -96,11 +108,7 @@ def _blocks_in(model: nn.Module) -> dict[str, Block]:
         raise BlockforgeError(f"this {type(model).__name__} holds no blockforge block")
     for path, block in outermost.items():
         require_own_layers(block, f"sanitize {path or 'weights'} for")
-    return {
-        p: one
-        for p, one in outermost.items()
-        if not parameters_of(one).keys() - one.keys_of_parameters()
-    }
+    return outermost
 
 
 def _checkpoint_for(weights: Any) -> Checkpoint | InMemoryCheckpoint:
@@ -136,54 +144,99 @@ def _prefixes_of(paths: list[str], prefixes: Mapping[str, str]) -> dict[str, str
     return {path: found.get(path, path) for path in paths}
 
 
-def _options_for(
-    blocks: Mapping[str, Block], layout: str | None, key_map: Mapping[str, str]
-) -> dict[str, tuple[str | None, dict[str, str]]]:
-    """The layout and key map of each block. A model may have dense blocks beside mixtures."""
+def _requests_for(
+    blocks: Mapping[str, Block],
+    prefixes: Mapping[str, str],
+    layout: str | None,
+    key_map: Mapping[str, str],
+) -> dict[str, _Request]:
+    """What applies to each block. A model may have dense blocks beside mixtures."""
     specs = {path: block.requested_spec for path, block in blocks.items()}
     keys = {path: mappable_keys(spec) for path, spec in specs.items()}
     key_map = checked_key_map(key_map, {key: 0 for some in keys.values() for key in some})
     # If it holds no block, each is given it, and the error says what it has no place for.
     held = [path for path in specs if layout and find_layout(layout).holds(specs[path])] or specs
-    return {
-        path: (
-            layout if path in held else None,
-            {k: key_map[k] for k in keys[path] if k in key_map},
-        )
-        for path in blocks
-    }
+    requests = {}
+    for path, prefix in _prefixes_of(list(blocks), prefixes).items():
+        renamed = {key: key_map[key] for key in keys[path] if key in key_map}
+        request = _Request(prefix, layout if path in held else None, renamed)
+        if parameters_of(blocks[path]).keys() <= blocks[path].keys_of_parameters().keys():
+            requests[path] = request
+        elif request != (path, None, {}):  # with nothing to convert, MLX loads it as it is
+            raise BlockforgeError(
+                f"the activation of {path or 'the block'} has weights, which no layout holds; "
+                "convert this block's tensors yourself"
+            )
+    return requests
 
 
-def _plan(
-    opened: OpenModel,
-    path: str,
-    block: Block,
-    prefix: str,
-    layout: str | None,
-    key_map: dict[str, str],
-) -> Plan:
-    """As the user says, unless the weights have the block's own keys already."""
-    # A patched block has its model's layer names, and maybe one layer for gate and up.
-    layers = {role: block.layer_path(role) for role in block.requested_spec.projections()}
-    own_names = {role: name for role, name in layers.items() if name != role}
-    own_layout = OWN_LAYOUT if len(set(layers.values())) == len(layers) else "phi3"
-    as_own = partial(plan_into, block, opened, path, own_layout, own_names)
-    own_keys = [joined(path, name) for name in parameters_of(block) if name.endswith("weight")]
-    has_own_keys = all(key in opened.names for key in own_keys)
-    is_dict = isinstance(opened.checkpoint, InMemoryCheckpoint)
-    if (
-        has_own_keys
-        and is_dict
-        and all(id(opened.checkpoint.tensor(k)) in _RESULTS for k in own_keys)
-    ):
-        return as_own()
+def _plans(
+    opened: OpenModel, blocks: Mapping[str, Block], requests: Mapping[str, _Request]
+) -> dict[str, Plan]:
+    """As the user says, unless the weights have been sanitized already."""
+    own_keys = {joined(path, name) for path in blocks for name in parameters_of(blocks[path])}
+
+    def has_unconverted(path: str) -> bool:
+        spec = blocks[path].requested_spec
+        with suppress(BlockforgeError):
+            names = ffn_names(locate(opened, spec, *requests[path]), spec)
+            return opened.names.count(names - own_keys) > 0
+        return False
+
+    def as_asked(path: str) -> _Request:
+        request, own = requests[path], _own_request(path, blocks[path])
+        if request in _applied_to(opened, path, blocks[path]) and not has_unconverted(path):
+            return own
+        if request.layout or request.key_map or not own.key_map:
+            return request
+        # A patched block is looked for under its model's names, which a family may transpose.
+        return _Request(request.prefix, None if opened.known_layers else own.layout, own.key_map)
+
     try:
-        return plan_into(block, opened, prefix, layout, key_map or ({} if layout else own_names))
+        return {path: plan_into(blocks[path], opened, *as_asked(path)) for path in requests}
     except CheckpointError:
-        with suppress(CheckpointError):
-            if has_own_keys:  # an earlier result that has been through a file, or a patched model's
-                return as_own()
+        # It may be an earlier result that has been through a file. Then all of it is.
+        if not any(map(has_unconverted, requests)):
+            with suppress(CheckpointError):
+                return {
+                    path: plan_into(blocks[path], opened, *_own_request(path, blocks[path]))
+                    for path in requests
+                }
         raise
+
+
+def _own_request(path: str, block: Block) -> _Request:
+    """The block's own keys. A patched one has its model's, and maybe one layer for gate and up."""
+    layers = {role: block.layer_path(role) for role in block.requested_spec.projections()}
+    layout = OWN_LAYOUT if len(set(layers.values())) == len(layers) else "phi3"
+    return _Request(path, layout, {role: name for role, name in layers.items() if name != role})
+
+
+def _applied_to(opened: OpenModel, path: str, block: Block) -> list[_Request]:
+    """The requests that the arrays under a block's own keys have been through."""
+    if not isinstance(opened.checkpoint, InMemoryCheckpoint):
+        return []
+    keys = filter(opened.names.__contains__, (joined(path, name) for name in parameters_of(block)))
+    found = (_APPLIED.get(id(opened.checkpoint.tensor(key))) for key in keys)
+    return next(filter(None, found), [])
+
+
+def _require_shared_alike(
+    blocks: Mapping[str, Block], converted: Mapping[str, Mapping[str, mx.array]]
+) -> None:
+    """MLX would load a block that is at two paths twice, and keep the last."""
+    first_path: dict[int, str] = {}
+    for path, arrays in converted.items():
+        first = first_path.setdefault(id(blocks[path]), path)
+        if first != path and not all(
+            name in converted[first]
+            and mx.array_equal(array, converted[first][name], equal_nan=True)
+            for name, array in arrays.items()
+        ):
+            raise BlockforgeError(
+                f"{first} and {path} are one block in the model, but their stored weights differ; "
+                "build a block for each"
+            )
 
 
 def _other_tensors(opened: OpenModel, used: set[str]) -> dict[str, mx.array]:

@@ -6,13 +6,20 @@ from pathlib import Path
 
 from blockforge.backend import mx
 from blockforge.checkpoint.arrays import arrays_to_store
-from blockforge.checkpoint.locating import checked_prefix, location_to_write
+from blockforge.checkpoint.locating import checked_prefix, stated_location, with_meaning_of_names
 from blockforge.checkpoint.metadata import Saved
+from blockforge.checkpoint.model import OpenModel
+from blockforge.checkpoint.norms import norms_to_write
 from blockforge.checkpoint.overwriting import require_no_loss
 from blockforge.errors import BlockforgeError, shown
+from blockforge.layouts.catalog import find_layout, float_ffn
+from blockforge.layouts.key_map import checked_key_map, ffn_names, in_full, mappable_keys
+from blockforge.layouts.location import Location
 from blockforge.nn.block import Block
 from blockforge.nn.requirements import require_own_layers
 from blockforge.sources.atomic import replacing
+from blockforge.sources.in_memory import InMemoryCheckpoint
+from blockforge.spec import Spec
 
 
 def save(
@@ -57,3 +64,25 @@ def save(
     except (OSError, RuntimeError) as error:
         cause = getattr(error, "strerror", None) or error
         raise BlockforgeError(f"cannot write {target}: {cause}") from None
+
+
+def location_to_write(
+    spec: Spec,
+    prefix: str,
+    layout: str | None = None,
+    norms: Sequence[str] = (),
+    key_map: Mapping[str, str] | None = None,
+) -> Location:
+    stated = None if layout is None else find_layout(layout)
+    location = stated_location(spec, prefix, stated)
+    location.stored_tensors(float_ffn(spec))  # says what the layout has no place for
+    root, key_map = prefix.partition(".")[0], checked_key_map(key_map or {}, mappable_keys(spec))
+    location = location._replace(
+        renamed=in_full(key_map, prefix, lambda n: n.startswith(f"{root}."))
+    )
+    location = location._replace(norms=norms_to_write(spec, location, norms))
+    if not key_map:
+        return location
+    # The names must mean to us what they will mean to a program that has only the tensors.
+    written = OpenModel(InMemoryCheckpoint(dict.fromkeys(ffn_names(location, spec), mx.array(0))))
+    return with_meaning_of_names(written, spec, prefix, location, stated)

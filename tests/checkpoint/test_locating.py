@@ -4,8 +4,8 @@ import pytest
 
 import blockforge as bf
 from blockforge.checkpoint import locating
-from blockforge.checkpoint.locating import location_to_write
 from blockforge.checkpoint.model import OpenModel
+from blockforge.checkpoint.saving import location_to_write
 from blockforge.config.parse import parse_spec
 from blockforge.layouts.catalog import find_layout
 from blockforge.layouts.location import Location

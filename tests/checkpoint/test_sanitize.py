@@ -13,6 +13,7 @@ from checkpoint.support import (
     bits,
     relative_error,
     tensors_for,
+    under,
     write,
     write_json,
 )
@@ -235,3 +236,55 @@ def test_fp8_outside_the_blocks_is_not_handed_on_as_integers(tmp_path):
     save_file(tensors | {"embed.weight": torch.ones(4, 8).to(torch.float8_e4m3fn)}, tmp_path / "w")
     with pytest.raises(bf.BlockforgeError, match=r"FP8.*embed\.weight"):
         bf.sanitize(Port(GATED), tmp_path / "w")
+
+
+def test_a_result_with_one_array_replaced_is_not_transposed_again():
+    port, weights = Port(GATED | SQUARE), tensors_for(GATED | SQUARE, "layers.0.ff")
+    once = bf.sanitize(port, weights, layout="transposed")
+    once["layers.0.ff.up_proj.weight"] = 2 * once["layers.0.ff.up_proj.weight"]
+    for weights in (once, bf.sanitize(port, once)):
+        assert bits(bf.sanitize(port, weights, layout="transposed")) == bits(once)
+
+
+def test_a_result_may_be_the_source_of_another_request():
+    port = Port(GATED, GATED)
+    once = bf.sanitize(port, parameters_of(port))
+    exchanged = {"layers.0.ff": "layers.1.ff", "layers.1.ff": "layers.0.ff"}
+    twice = bf.sanitize(port, once, exchanged)
+    assert bits(under("layers.0", twice)) == bits(under("layers.1", once))
+    assert bits(bf.sanitize(port, twice, exchanged)) == bits(twice)
+
+
+def test_a_saved_result_is_recognised_as_a_whole(tmp_path):
+    theirs = Port(GATED | SQUARE, GATED)
+    path = write(tmp_path / "w", parameters_of(theirs))
+    assert_loads(Port(GATED | SQUARE, GATED), path, theirs, layout="transposed")
+
+
+def test_a_misfit_at_the_prefix_is_not_covered_by_the_layer_at_the_blocks_own_path():
+    weights, prefixes = parameters_of(Port(GATED, WIDE)), {"layers.0.ff": "layers.1.ff"}
+    with pytest.raises(bf.BlockforgeError, match=r"layers\.1\.ff\.gate_proj\.weight has shape"):
+        bf.sanitize(Port(GATED), weights, prefixes)
+
+
+def test_new_tensors_beside_an_earlier_result_are_not_passed_over():
+    port, prefixes = Port(GATED), {"layers.0.ff": "mlp"}
+    once = bf.sanitize(port, tensors_for(GATED, "mlp"), prefixes)
+    with pytest.raises(bf.BlockforgeError, match="would replace the stored"):
+        bf.sanitize(port, once | tensors_for(GATED, "mlp"), prefixes)
+
+
+def test_one_block_at_two_paths_needs_equal_weights():
+    port = Port(GATED, GATED)
+    weights = parameters_of(port)
+    port.layers[1]["ff"] = port.layers[0]["ff"]
+    assert_loads(port, parameters_of(port), port)
+    with pytest.raises(bf.BlockforgeError, match="are one block"):
+        bf.sanitize(port, weights)
+
+
+def test_a_layout_is_not_passed_over_for_a_block_with_a_learned_activation():
+    port = nn.Sequential(bf.FeedForward(8, inner_dim=8, activation=nn.PReLU()))
+    assert_loads(port, weights := parameters_of(port), weights)
+    with pytest.raises(bf.BlockforgeError, match=r"activation of layers\.0 has weights"):
+        bf.sanitize(port, weights, layout="transposed")

@@ -376,3 +376,9 @@ def test_what_cannot_be_loaded(tmp_path, path, change, cause):
         metadata = change and file.metadata() | change
     with pytest.raises(bf.BlockforgeError, match=cause):
         bf.load(write(tmp_path / "changed", parameters_of(block), metadata))
+
+
+def test_the_ffn_of_a_saved_residual_block_keeps_its_key_map(path):
+    exchanged = {"ffn.gate_proj": "up_proj", "ffn.up_proj": "gate_proj"}
+    bf.save(block := bf.build(RESIDUAL), path, layout="llama", prefix="mlp", key_map=exchanged)
+    assert bits(bf.load_weights(bf.build(GATED), path, "mlp")) == bits(block.ffn)
