@@ -21,6 +21,17 @@ def _gelu_tanh(f: Any, x: Any) -> Any:
     return 0.5 * x * (1 + f.tanh(sqrt(2 / pi) * (z + 0.044715 * z * z * z)))
 
 
+def _mish(f: Any, x: Any) -> Any:
+    # tanh(softplus(x)), written in terms of the sigmoid, which can't overflow as exp(x) does.
+    s = f.sigmoid(x)
+    t = s * (2 - s)
+    return x * (t / (2 - t))
+
+
+def _relu6(f: Any, x: Any) -> Any:
+    return f.minimum(f.maximum(x, 0), 6)
+
+
 ACTIVATIONS = {
     "gelu": Activation(lambda f, x: 0.5 * x * (1 + f.erf(x * sqrt(0.5))), "gelu_python gelu_erf"),
     "gelu_tanh": Activation(
@@ -32,7 +43,12 @@ ACTIVATIONS = {
     "relu2": Activation(
         lambda f, x: f.maximum(x, 0) * f.maximum(x, 0), "relu_squared squared_relu"
     ),
+    "relu6": Activation(_relu6),
+    "leaky_relu": Activation(lambda f, x: f.maximum(x, 0.01 * x), "leakyrelu"),
+    "hardswish": Activation(lambda f, x: x * (_relu6(f, x + 3) / 6), "hard_swish hard_silu hswish"),
+    "mish": Activation(_mish),
     "sigmoid": Activation(lambda f, x: f.sigmoid(x)),
+    "tanh": Activation(lambda f, x: f.tanh(x)),
     "identity": Activation(lambda f, x: x, "linear"),
 }
 SPELLINGS = {

@@ -30,6 +30,8 @@ _OTHER_NAMES = {
     "activation": "act act_fn hidden_act hidden_activation activation_fn activation_function "
     "gate_activation dense_act_fn",
     "bias": "use_bias mlp_bias",
+    "out_bias": "bias_out output_bias",
+    "inner_norm": "ffn_sub_norm sub_norm",
     "dropout": "dropout_rate hidden_dropout_prob",
     "dtype": "torch_dtype",
     "type": "kind",
@@ -48,6 +50,7 @@ _OUR_NAME = {other: ours for ours, others in _OTHER_NAMES.items() for other in o
 # The fields that hold a mapping with fields of its own, other than an inner spec.
 PARTS: dict[str, type[Model]] = {
     "norm": NormSpec,
+    "inner_norm": NormSpec,
     "groups": GroupsSpec,
     "quantization": QuantizationSpec,
 }
@@ -74,7 +77,7 @@ _EXAMPLES = {
 def near_spelling(word: Any, names: Collection[str], cutoff: float = 0.8) -> str | None:
     """The name that `word` is, or is a slip of the keyboard for.
 
-    Stricter than `closest`, as we act on the answer: `inner_norm` is no slip for `inner_dim`.
+    Stricter than `closest`, as we act on the answer: `inner_act` is no slip for `inner_dim`.
     """
     if not isinstance(word, str):
         return None

@@ -38,6 +38,8 @@ def kernel_call(
     """A function that gives the formula's result from the kernels, or else why there is none."""
     if sys.platform != "linux":
         return "the kernels are for Linux"
+    if formula.has_inner_norm:
+        return "the kernels can't run inner_norm"
     if not KERNEL_LAYERS.issuperset(map(type, layers)):
         other = next(type(layer) for layer in layers if type(layer) not in KERNEL_LAYERS)
         return f"the kernels don't know what a {other.__name__} layer computes"

@@ -19,6 +19,7 @@ _ROLES = {
     "gate_proj": "gate",
     "up_proj": "up",
     "down_proj": "down",
+    "inner_norm": "inner_norm",
 }
 
 
@@ -97,6 +98,7 @@ def _in_dense(
     transposed = dense.get("transposed", False)
     if isinstance(transposed, list):
         transposed = role in transposed
+    transposed = transposed and role != "inner_norm"
     if name is None or suffix is None or (transposed and tensor not in ("weight", "bias")):
         return None
     name = joined(dense.get("at", ""), name) + suffix

@@ -2,6 +2,7 @@
 #
 #   in, gate, up, down  the projections; `in` is a plain block's first, and `out` its last where
 #                       that is not named like `down`
+#   inner_norm          the norm before the last projection, in models that have one
 #   fused               one tensor that holds gate and up, with `order` and `interleaved`
 #   transposed          weights are stored (in, out): all, or those listed
 #   flat                the experts' matrices lie one below another in a single matrix
@@ -13,8 +14,14 @@
 #   on_request          it is never chosen by the names
 
 dense:
-  blockforge: {in: proj_in, out: proj_out, gate: gate_proj, up: up_proj, down: down_proj}
-  llama: {in: up_proj, gate: gate_proj, up: up_proj, down: down_proj}
+  blockforge:
+    in: proj_in
+    out: proj_out
+    gate: gate_proj
+    up: up_proj
+    down: down_proj
+    inner_norm: inner_norm
+  llama: {in: up_proj, gate: gate_proj, up: up_proj, down: down_proj, inner_norm: ffn_sub_norm}
   meta: {gate: w1, up: w3, down: w2}
   t5: {in: wi, gate: wi_0, up: wi_1, down: wo, overflows_float16: true}
   diffusers: {in: net.0.proj, fused: net.0.proj, order: [up, gate], down: net.2, distinctive: true}

@@ -78,7 +78,7 @@ class Block(nn.Module):
     def keys_of_parameters(self) -> dict[str, list[str]]:
         """The weight key of each parameter, or two for a fused layer. An activation's have none."""
         roles: dict[str, list[str]] = {}
-        for path in self._declared.projections():
+        for path in dict.fromkeys(key.rpartition(".")[0] for key in self._declared.tensors()):
             roles.setdefault(self.layer_path(path), []).append(path)
         return {
             name: [f"{role}.{tensor}" for role in roles.get(layer, [layer])]

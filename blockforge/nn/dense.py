@@ -7,6 +7,7 @@ from blockforge.backend import mx, nn
 from blockforge.errors import BlockforgeError
 from blockforge.nn.block import Block
 from blockforge.nn.ffn import FFN
+from blockforge.nn.norm import Norm
 from blockforge.spec import GatedSpec, PlainSpec, Spec
 
 
@@ -20,10 +21,12 @@ class DenseBlock(FFN, Block):
         spec: PlainSpec | GatedSpec,
         activation: Callable[[mx.array], mx.array] | None = None,
     ) -> None:
-        layers = {
+        layers: dict[str, nn.Module] = {
             name: nn.Linear(projection.inputs, projection.outputs, bias=projection.bias)
             for name, projection in spec.projections().items()
         }
+        if spec.inner_norm:
+            layers["inner_norm"] = Norm(spec.inner_norm, spec.inner_dim or 0)
         super().__init__(spec, layers, activation)
 
     @classmethod

@@ -13,8 +13,8 @@ class FFN(nn.Module):
     """Owns the projections. They are looked up on each call, as LoRA and sharding replace them."""
 
     _declared: DenseSpec
-    # From each projection of the spec to the name of its layer. In a patched model the names are
-    # the model's own, whatever they suggest, and gate and up may be one fused layer.
+    # From each projection of the spec, and any `inner_norm`, to the name of its layer. In a patched
+    # model the names are the model's own, whatever they suggest, and gate and up may be one layer.
     roles: dict[str, str]
     layer_names: tuple[str, ...]  # the input layers, gate first, and then the output layer
 
@@ -24,16 +24,18 @@ class FFN(nn.Module):
         layers: Mapping[str, nn.Module],
         activation: Callable[[mx.array], mx.array] | None = None,
     ) -> None:
-        """`layers` are the input projections, gate first, and then the output one."""
+        """`layers` are the input projections, gate first, the output one, and any inner norm."""
         super().__init__()
         for name, layer in layers.items():
             setattr(self, name, layer)
         if spec.dropout:
             self.dropout = nn.Dropout(spec.dropout)
-        *inputs, output = layers
-        roles = dict(zip(spec.input_names, cycle(inputs))) | {spec.output_name: output}
+        names = list(layers)
+        norm = {"inner_norm": names.pop()} if spec.inner_norm else {}
+        *inputs, output = names
+        roles = dict(zip(spec.input_names, cycle(inputs))) | {spec.output_name: output} | norm
         # Set directly, or MLX would take a dict or tuple for parameters.
-        self.__dict__.update(roles=roles, layer_names=tuple(layers))
+        self.__dict__.update(roles=roles, layer_names=tuple(names))
         self._hidden_width = (spec.inner_dim or 0) * len(spec.input_names)
         self._declared = spec
         self._named_step = ActivationStep.of(spec) if activation is None else None
@@ -54,8 +56,12 @@ class FFN(nn.Module):
     def forward(self, x: mx.array, experts: mx.array | None = None) -> mx.array:
         """The FFN of x. With `experts`, x is (rows, dim) and each row has its own expert."""
         dropout = self.dropout if "dropout" in self and self.dropout.training else None
-        formula = FFNFormula(self.activation_step, self.has_float32_result(x.dtype), dropout)
-        return dispatch.run(self, formula, self._layers(), x, experts, self._hidden_width)
+        layers = self._layers()
+        if has_norm := "inner_norm" in self.roles:
+            layers.append(self[self.roles["inner_norm"]])
+        float32_result = self.has_float32_result(x.dtype)
+        formula = FFNFormula(self.activation_step, float32_result, dropout, has_norm)
+        return dispatch.run(self, formula, layers, x, experts, self._hidden_width)
 
     def _layers(self) -> list[nn.Module]:
         return [self[name] for name in self.layer_names]

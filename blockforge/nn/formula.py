@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, Self
 
 from blockforge.activations import ACTIVATIONS
+from blockforge.backend import mx
 from blockforge.spec import DenseSpec, GatedSpec
 
 
@@ -55,17 +56,27 @@ class FFNFormula(NamedTuple):
     activation_step: ActivationStep
     float32_result: bool = False  # the last projection works in float32
     dropout: Callable[[Any], Any] | None = None
+    has_inner_norm: bool = False  # it is the last of the layers, and runs in plain MLX only
 
     def __call__(self, ops: Primitives, layers: Sequence[Any], x: Any) -> Any:
-        *inputs, output = layers
+        *inputs, output = layers[:-1] if self.has_inner_norm else layers
         if self.activation_step.gated and len(inputs) == 1:
             branches = ops.project_halves(inputs[0], x)
         else:
             branches = [ops.project(layer, x) for layer in inputs]
+        if self.has_inner_norm and branches[0].dtype == mx.float16:
+            # A model that norms its hidden values lets them grow past what float16 holds.
+            hidden = self._hidden(ops, layers, list(map(ops.to_float32, branches)))
+            hidden = hidden.astype(mx.float16)
+        else:
+            hidden = self._hidden(ops, layers, branches)
+        return ops.project(output, ops.to_float32(hidden) if self.float32_result else hidden)
+
+    def _hidden(self, ops: Primitives, layers: Sequence[Any], branches: Sequence[Any]) -> Any:
         hidden = ops.elementwise(self.activation_step, *branches)
         if self.dropout is not None:
             hidden = self.dropout(hidden)
-        return ops.project(output, ops.to_float32(hidden) if self.float32_result else hidden)
+        return layers[-1](hidden) if self.has_inner_norm else hidden
 
     @property
     def opaque_step(self) -> str | None:
@@ -80,6 +91,7 @@ class RouterFormula(NamedTuple):
 
     float32_result: bool = True
     opaque_step: None = None
+    has_inner_norm: bool = False
 
     def __call__(self, ops: Primitives, layers: Sequence[Any], x: Any) -> Any:
         return ops.project(layers[0], x)

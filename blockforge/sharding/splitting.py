@@ -37,7 +37,8 @@ def shard(block: AnyBlock, group: Group | None = None) -> AnyBlock:
 
     Raises:
         BlockforgeError: If the ranks don't divide the hidden width or hold different specs, or
-            the block has LoRA layers or a callable activation. The block then stays as it was.
+            the block has LoRA layers, a callable activation or an `inner_norm`. The block then
+            stays as it was.
 
     Example:
         >>> ffn = bf.shard(bf.from_pretrained("ckpt", layer=3))
@@ -152,6 +153,8 @@ def _problems(path: str, ffn: FFN, group: Group) -> Iterator[str]:
             return
     if not ffn.activation_step.is_named:
         yield "the activation is a Python callable, which may need the whole hidden width"
+    if "inner_norm" in ffn.roles:
+        yield f"{prefix}inner_norm needs the whole hidden width, of which a rank would hold a part"
     name = ffn.layer_names[-1]
     width, packing = input_width(ffn[name]), packing_of(ffn[name])
     if width % group.size():

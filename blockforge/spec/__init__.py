@@ -7,8 +7,9 @@ from pydantic import Field
 from blockforge.spec.base import BlockSpec, Projection, Tensor
 from blockforge.spec.dense import DenseSpec, GatedSpec, PlainSpec
 from blockforge.spec.moe import GroupsSpec, MoESpec
+from blockforge.spec.norm import NormSpec
 from blockforge.spec.quantization import Packing, QuantizationSpec
-from blockforge.spec.residual import NormSpec, ResidualSpec
+from blockforge.spec.residual import ResidualSpec
 
 Spec = Annotated[PlainSpec | GatedSpec | MoESpec | ResidualSpec, Field(discriminator="type")]
 SPEC_TYPES: dict[str, type[PlainSpec | GatedSpec | MoESpec | ResidualSpec]] = {

@@ -8,7 +8,8 @@ from pydantic import Field
 
 from blockforge.errors import Problem
 from blockforge.spec.activations import ActivationName
-from blockforge.spec.base import BlockSpec, Projection
+from blockforge.spec.base import BlockSpec, Projection, Tensor, under
+from blockforge.spec.norm import NormSpec
 from blockforge.spec.scalars import MAX_WIDTH, Number, Numeric, Positive, Ratio, WideDtype, Width
 
 DEFAULT_MULT = 4.0
@@ -36,6 +37,12 @@ class DenseSpec(BlockSpec):
         description="The activation function. Other libraries' spellings are accepted."
     )
     bias: bool
+    stated_out_bias: bool | None = Field(
+        None, alias="out_bias", description="A bias on the last projection. Default: as `bias`."
+    )
+    inner_norm: NormSpec | None = Field(
+        None, description="A norm over the hidden width, just before the last projection."
+    )
     dropout: Annotated[float, Field(ge=0, lt=1), Numeric] = Field(
         0.0, description="Dropout on the hidden activations, in training mode."
     )
@@ -56,10 +63,22 @@ class DenseSpec(BlockSpec):
             return self.stated_inner_dim
         return -(-int(self.dim * self.mult) // self.multiple_of) * self.multiple_of
 
+    @property
+    def out_bias(self) -> bool:
+        return self.bias if self.stated_out_bias is None else self.stated_out_bias
+
+    def _formula_from(self, hidden: str) -> str:
+        return f"{self.output_name}({f'inner_norm({hidden})' if self.inner_norm else hidden})"
+
+    def vectors(self) -> dict[str, Tensor]:
+        if self.inner_norm is None:
+            return {}
+        return under("inner_norm", self.inner_norm.tensors(self.inner_dim or self.require_dim()))
+
     def _projections(self) -> dict[str, Projection]:
         dim, inner_dim, dim_out = self.dim or 0, self.inner_dim or 0, self.dim_out or 0
         return dict.fromkeys(self.input_names, Projection(dim, inner_dim, self.bias)) | {
-            self.output_name: Projection(inner_dim, dim_out, self.bias, dtype=self.out_dtype)
+            self.output_name: Projection(inner_dim, dim_out, self.out_bias, dtype=self.out_dtype)
         }
 
     def _resolved(self, dim: int | None, is_float16: bool) -> Self:
@@ -67,6 +86,8 @@ class DenseSpec(BlockSpec):
         spec = self._with(dim=dim)
         if self.stated_inner_dim is not None:
             spec = spec._with(mult=DEFAULT_MULT, multiple_of=1)
+        if self.out_bias == self.bias:
+            spec = spec._with(stated_out_bias=None)
         if self.out_dtype or (is_float16 and self.overflows_float16):
             spec = spec._with(out_dtype="float32", overflows_float16=False)
         return spec
@@ -75,7 +96,10 @@ class DenseSpec(BlockSpec):
         if self.stated_inner_dim is not None:
             data.pop("mult", None)
             data.pop("multiple_of", None)
-        return data | {"bias": self.bias}
+        data["bias"] = self.bias
+        if "out_bias" in data:  # it reads best after `bias`
+            data["out_bias"] = data.pop("out_bias")
+        return data
 
     def _problems(self) -> Iterator[Problem]:
         if self.inner_dim is not None and not 1 <= self.inner_dim <= MAX_WIDTH:
@@ -99,7 +123,7 @@ class PlainSpec(DenseSpec):
 
     @property
     def formula(self) -> str:
-        return f"proj_out({self.activation}(proj_in(x)))"
+        return self._formula_from(f"{self.activation}(proj_in(x))")
 
 
 class GatedSpec(DenseSpec):
@@ -122,7 +146,7 @@ class GatedSpec(DenseSpec):
             gate, up = f"min({gate}, {limit:g})", f"clip({up}, {-limit:g}, {limit:g})"
         if self.up_offset:
             up = f"({up} {'-' if self.up_offset < 0 else '+'} {abs(self.up_offset):g})"
-        return f"down_proj({self.activation}({gate}) * {up})"
+        return self._formula_from(f"{self.activation}({gate}) * {up}")
 
 
 Dense = Annotated[PlainSpec | GatedSpec, Field(discriminator="type")]

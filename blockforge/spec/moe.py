@@ -90,7 +90,8 @@ class MoESpec(BlockSpec):
     def vectors(self) -> dict[str, Tensor]:
         # Rounding this bias to 16 bits would change which experts are chosen.
         bias = Tensor((self.num_experts,), "float32")
-        return {"router.selection_bias": bias} if self.selection_bias else {}
+        found = {"router.selection_bias": bias} if self.selection_bias else {}
+        return found | under("shared", self.shared.vectors() if self.shared else {})
 
     # Field validators, so that these are reported beside mistakes in other fields.
     @field_validator("top_k")
@@ -117,6 +118,9 @@ class MoESpec(BlockSpec):
         raise SpecError(Problem((field,), "bad-routing", message))
 
     def _problems(self) -> Iterator[Problem]:
+        if self.expert.inner_norm:
+            message = "routed experts can't have an inner norm; only a dense or `shared` FFN can"
+            yield Problem(("expert", "inner_norm"), "misplaced-field", message)
         if self.shared is None:
             if self.shared_gate:
                 yield Problem(("shared_gate",), "no-effect", "there is no `shared` FFN to gate")

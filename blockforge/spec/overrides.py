@@ -7,7 +7,7 @@ from blockforge.spec.model import INNER_FIELDS
 from blockforge.spec.scalars import lower_case
 
 # Parts that a spec may lack, so that `null` in an override takes them away.
-_REMOVABLE = ("shared", "groups", "quantization")
+_REMOVABLE = ("shared", "groups", "inner_norm", "quantization")
 
 
 def overridden(data: Mapping[Any, Any], changes: Mapping[Any, Any]) -> dict[Any, Any]:
@@ -41,6 +41,6 @@ def _with_dim(data: Mapping[Any, Any], dim: Any) -> dict[Any, Any]:
 def _amends(key: str, old: Mapping[Any, Any], new: Mapping[Any, Any]) -> bool:
     """Whether `new` changes some fields of `old`, as opposed to being another thing."""
     if key not in INNER_FIELDS:
-        return key in ("norm", "groups")
+        return key in ("norm", "inner_norm", "groups")
     same_type = lower_case(new.get("type")) in (None, lower_case(old.get("type")))
     return same_type and new.get("preset") is None

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
+from pydantic import Field
 
-from blockforge.errors import Problem, invalid
+from blockforge.errors import Problem
 from blockforge.spec.base import BlockSpec, Projection, Tensor, under
 from blockforge.spec.dense import GatedSpec, PlainSpec
-from blockforge.spec.model import Model, stated
 from blockforge.spec.moe import MoESpec
-from blockforge.spec.scalars import AnyCase, Number, Positive
+from blockforge.spec.norm import NormSpec
+from blockforge.spec.scalars import AnyCase, Number
 
 PLACEMENTS = {
     "pre": "x + {s}ffn(norm(x))",
@@ -18,38 +18,6 @@ PLACEMENTS = {
     "output": "x + {s}norm(ffn(x))",
     "sandwich": "x + {s}out_norm(ffn(norm(x)))",
 }
-
-
-class NormSpec(Model):
-    """A norm over the last axis."""
-
-    type: Annotated[Literal["rms", "layer"], AnyCase] = Field(description="RMSNorm, or LayerNorm.")
-    eps: Positive = Field(description="Added to the variance, inside the root.")
-    affine: bool = Field(True, description="Whether the norm has a weight.")
-    stated_bias: bool | None = Field(
-        None, alias="bias", description="A bias after the weight. Default: true for a layer norm."
-    )
-    offset: Number = Field(0.0, description="The norm multiplies by weight + offset. Gemma has 1.")
-
-    @property
-    def bias(self) -> bool:
-        return self._usual_bias if self.stated_bias is None else self.stated_bias
-
-    @property
-    def _usual_bias(self) -> bool:
-        return self.affine and self.type == "layer"
-
-    @model_validator(mode="after")
-    def _needs_affine(self) -> Self:
-        for field in ("bias", "offset"):
-            if getattr(self, field) and not self.affine:
-                raise invalid("no-effect", "needs a weight, which `affine: false` removes", field)
-        # Equal norms must compare equal, however they were written.
-        return self._with(stated_bias=None) if self.stated_bias == self._usual_bias else self
-
-    @model_serializer(mode="wrap")
-    def _dump(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
-        return stated(dump(self))
 
 
 class ResidualSpec(BlockSpec):
@@ -92,12 +60,10 @@ class ResidualSpec(BlockSpec):
         return under("ffn", self.ffn._projections())
 
     def vectors(self) -> dict[str, Tensor]:
-        parts = {"weight": self.norm.affine, "bias": self.norm.bias}
         return {
-            f"{norm}.{part}": Tensor((self.require_dim(),))
+            f"{norm}.{part}": tensor
             for norm in self.norm_names
-            for part, present in parts.items()
-            if present
+            for part, tensor in self.norm.tensors(self.require_dim()).items()
         } | under("ffn", self.ffn.vectors())
 
     def _problems(self) -> Iterator[Problem]:

@@ -1,5 +1,6 @@
 """The advice that goes with a verdict."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
@@ -32,7 +33,7 @@ def on_pass(lookalikes: list[Variant], capture: Capture, fit: Fit) -> Iterator[s
         yield "the capture is all zeros, which proves little; use a random input"
     if lookalikes:
         # One other eps stands for all of them.
-        names = {"another norm.eps" if ".eps" in str(one) else str(one): 0 for one in lookalikes}
+        names = {re.sub(r"(\w+\.eps): \S+", r"another \1", str(one)): 0 for one in lookalikes}
         yield _cannot_tell(capture, f"this block from one with {', or '.join(names)}")
 
 

@@ -18,6 +18,7 @@ from blockforge.factory import build
 from blockforge.nn import routing
 from blockforge.nn.block import Block
 from blockforge.nn.formula import ActivationStep, FFNFormula
+from blockforge.nn.norm import Norm
 from blockforge.plain_mlx import primitives
 from blockforge.spec import DenseSpec, MoESpec, ResidualSpec
 from blockforge.verification.capture import Flags, Floats, Precision, as_rows
@@ -68,10 +69,11 @@ class VariantRunner:
         block = build(variant.spec)
         parts = dense_parts(variant.spec)
         for start, dense in parts.items():
-            _module_at(block, start).forward = partial(self._forward, variant, start, dense)
+            ffn = _module_at(block, start)
+            ffn.forward = partial(self._forward, variant, start, dense, ffn.get("inner_norm"))
         arrays = {}
         for key in variant.spec.tensors():
-            if key.startswith(tuple(parts)):
+            if key.startswith(tuple(parts)) and "inner_norm." not in key:
                 continue
             layer, _, name = key.rpartition(".")
             if variant.norms_swapped:
@@ -87,6 +89,7 @@ class VariantRunner:
         variant: Variant,
         start: str,
         dense: DenseSpec,
+        inner_norm: Norm | None,
         x: mx.array,
         experts: mx.array | None = None,
     ) -> mx.array:
@@ -101,8 +104,11 @@ class VariantRunner:
 
         order = dict(variant.orders).get(start)
         hidden = replace(ActivationStep.of(dense), activation=self._activation(start, dense))
-        layers = [partial(reordered, order), output] if order else [*inputs, output]
-        result: mx.array = FFNFormula(hidden)(primitives, layers, x)
+        layers: list[Any] = [partial(reordered, order), output] if order else [*inputs, output]
+        if inner_norm is not None:
+            layers.append(inner_norm)
+        formula = FFNFormula(hidden, has_inner_norm=inner_norm is not None)
+        result: mx.array = formula(primitives, layers, x)
         return result
 
     def _activation(self, start: str, dense: DenseSpec) -> Callable[[mx.array], mx.array]:

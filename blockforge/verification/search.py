@@ -10,7 +10,7 @@ import numpy as np
 from blockforge.spec import MoESpec, ResidualSpec
 from blockforge.verification.capture import ENOUGH_VALUES, Capture, Fit, Floats
 from blockforge.verification.runner import VariantRunner
-from blockforge.verification.variants import ADDED_CLAMP, Variant, neighbours, short
+from blockforge.verification.variants import ADDED_CLAMP, RELU, RELU6, Variant, neighbours, short
 
 _PROBE_TOKENS = 8
 _CONFIRMING_TOKENS = 128
@@ -22,6 +22,7 @@ MOST_TIED, _MOST_TIED_IN_PROBE = 0.25, 0.75
 _FLOAT32_NOISE = 1e-6
 _NEWTON_STEPS = 8
 _OTHER_SIZES = np.array([1e-4, 1e3])
+_ADDED_LIMITS = ((ADDED_CLAMP,), (RELU6,))
 
 Restate = Callable[..., Iterator[Variant]]
 
@@ -94,7 +95,7 @@ class Search:
         """
         base, x = self._runner.base, self._probe.x
         # Most blocks have no clamp, and a pass need not remark on that every time.
-        sizes = [1.0] if variant.changes == (ADDED_CLAMP,) else [1.0, *_OTHER_SIZES / _rms(x)]
+        sizes = [1.0] if variant.changes in _ADDED_LIMITS else [1.0, *_OTHER_SIZES / _rms(x)]
         for size in sizes:
             scaled = x * np.float32(size)
             ours, theirs = (self._runner.run(one, scaled) for one in (base, variant))
@@ -121,7 +122,14 @@ class Search:
         if len(best) > 1 and self._sample is not self._capture:
             best = self._best(self._finding(one.variant, self._sample) for one in best)
         best = best[:_MOST_CONFIRMED]
-        return self._best(self._finding(one.variant, self._capture) for one in best)
+        best = self._best(self._finding(one.variant, self._capture) for one in best)
+        # relu6 is rare, and it fits wherever relu does until a hidden value passes 6.
+        texts = {str(one.variant) for one in best}
+        return [
+            one
+            for one in best
+            if RELU6 not in (text := str(one.variant)) or text.replace(RELU6, RELU) not in texts
+        ]
 
     def _best(self, findings: Iterable[Finding]) -> list[Finding]:
         tolerance = self._capture.tolerance

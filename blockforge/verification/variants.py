@@ -6,9 +6,10 @@ from typing import Any, NamedTuple, Self
 
 from blockforge.activations import ACTIVATIONS
 from blockforge.errors import SpecError
-from blockforge.spec import DenseSpec, GatedSpec, MoESpec, ResidualSpec, Spec
+from blockforge.spec import DenseSpec, GatedSpec, MoESpec, NormSpec, ResidualSpec, Spec
 
 ADDED_CLAMP = "clamp: 7"
+RELU, RELU6 = "activation: relu", "activation: relu6"
 _USUAL_EPS = (1e-5, 1e-6, 1e-12, 1e-8, 1e-4, 1e-3)
 
 
@@ -53,7 +54,20 @@ class Variant(NamedTuple):
         return self._with_spec(text, partial(self.spec.replace, **fields))
 
     def with_ffn(self, text: str, **fields: Any) -> Iterator[Self]:
-        return self._with_spec(text, partial(self.spec.replace_in_ffn, **fields))
+        """As `restated`, for the FFN. `expert` and `shared` may be fields to lay over those."""
+
+        def make() -> Spec:
+            # Each level on its own, as None unsets only the fields of the outermost.
+            ffn = self.spec.ffn_spec
+            inner = {
+                name: spec.replace(**fields[name])
+                for name, spec in ffn.inner_specs().items()
+                if fields.get(name)
+            }
+            changed = ffn.replace(**fields | inner)
+            return changed if ffn is self.spec else self.spec.replace(ffn=changed)
+
+        return self._with_spec(text, make)
 
     def _with_spec(self, text: str, make: Callable[[], Spec]) -> Iterator[Self]:
         try:
@@ -76,6 +90,7 @@ def dense_parts(spec: Spec, path: str = "") -> dict[str, DenseSpec]:
 
 def neighbours(variant: Variant) -> Iterator[Variant]:
     yield from _formulas(variant)
+    yield from _inner_norms(variant)
     yield from _orders(variant)
     yield from _projections(variant)
     if isinstance(variant.spec.ffn_spec, MoESpec):
@@ -102,6 +117,19 @@ def _formulas(variant: Variant) -> Iterator[Variant]:
         if ffn.shared and ffn.shared.activation != ffn.expert.activation:
             yield from variant.with_ffn(f"expert.{text}", expert=change)
             yield from variant.with_ffn(f"shared.{text}", shared=change)
+
+
+def _inner_norms(variant: Variant) -> Iterator[Variant]:
+    ffn = variant.spec.ffn_spec
+    dense = ffn.shared if isinstance(ffn, MoESpec) else ffn
+    if dense is None or dense.inner_norm is None:
+        return
+    changes = {"no inner_norm": None, **_norm_changes("inner_norm", dense.inner_norm)}
+    for text, change in changes.items():
+        if isinstance(ffn, MoESpec):
+            yield from variant.with_ffn(f"{text} in shared", shared={"inner_norm": change})
+        else:
+            yield from variant.with_ffn(text, inner_norm=change)
 
 
 def _orders(variant: Variant) -> Iterator[Variant]:
@@ -149,18 +177,25 @@ def _routing(variant: Variant, moe: MoESpec) -> Iterator[Variant]:
             yield from variant.with_ffn(text, groups={"count": count, "top_k": top_k, "by": by})
 
 
-def _norms(variant: Variant, spec: ResidualSpec) -> Iterator[Variant]:
-    norm = spec.norm
+def _norm_changes(name: str, norm: NormSpec) -> dict[str, dict[str, object]]:
+    """The fields to lay over a norm, by how each change is described."""
     other = "layer" if norm.type == "rms" else "rms"
+    changes: dict[str, dict[str, object]] = {}
     for bias in {False, norm.bias}:
         is_usual = bias == (other == "layer" and norm.affine)
-        text = f"norm.type: {other}" + ("" if is_usual else f", norm.bias: {str(bias).lower()}")
-        yield from variant.restated(text, norm={"type": other, "bias": bias})
+        unusual = "" if is_usual else f", {name}.bias: {str(bias).lower()}"
+        changes[f"{name}.type: {other}{unusual}"] = {"type": other, "bias": bias}
     for field, value in [("offset", 0), ("offset", 1), *(("eps", eps) for eps in _USUAL_EPS)]:
-        yield from variant.restated(f"norm.{field}: {short(value)}", norm={field: value})
-    yield from variant.restated("norm.bias: false", norm={"bias": False})
-    plain = {"affine": False, "bias": False, "offset": 0}
-    yield from variant.restated("norm.affine: false", norm=plain)
+        changes[f"{name}.{field}: {short(value)}"] = {field: value}
+    changes[f"{name}.bias: false"] = {"bias": False}
+    changes[f"{name}.affine: false"] = {"affine": False, "bias": False, "offset": 0}
+    return changes
+
+
+def _norms(variant: Variant, spec: ResidualSpec) -> Iterator[Variant]:
+    norm = spec.norm
+    for text, change in _norm_changes("norm", norm).items():
+        yield from variant.restated(text, norm=change)
     for placement in ("pre", "post", "output", *(() if norm.affine else ("sandwich",))):
         yield from variant.restated(f"placement: {placement}", placement=placement)
     if spec.placement == "sandwich" and norm.affine and not variant.norms_swapped:

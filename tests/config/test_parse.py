@@ -53,7 +53,7 @@ MISTAKES = [
     *(
         (spec | {key: value}, f"no field {key!r}; choose from")
         for spec, key, value in [
-            ({"type": "gated", "activation": "silu"}, "inner_norms", {"type": "rms", "eps": 1}),
+            ({"type": "gated", "activation": "silu"}, "inner_scaling", {"type": "rms", "eps": 1}),
             ({"type": "gated", "activation": "silu", "mult": 2}, "inner_act", "relu"),
             ({"type": "gated", "activation": "silu"}, "inner_bias", True),
             ({"preset": "t5-small"}, "activation_dropout", 0.1),

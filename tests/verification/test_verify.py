@@ -390,3 +390,43 @@ def test_command(command, fields, status, text):
 def test_command_names_what_a_wrong_capture_file_holds(command):
     result = command("activation: gelu", {"x": torch.ones(1), "y": torch.ones(1)})
     assert result.status == 1 and "io.safetensors must hold `input` and `output`" in result.err
+
+
+INNER_NORM = {"type": "layer", "eps": 1e-5}
+NORMED = GATED | {"inner_norm": INNER_NORM, "out_bias": True}
+CLAMPED = GATED | {"clamp": 0.5}
+
+
+def around(ffn):
+    return {"type": "residual", "ffn": ffn, "norm": {"type": "rms", "eps": 1e-6}}
+
+
+def sharing(ffn, expert=GATED):
+    routing = {"num_experts": 2, "top_k": 2, "score": "softmax", "renormalize": False}
+    return {"type": "moe", "expert": expert, "shared": ffn} | routing
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "change"),
+    [
+        (NORMED, NORMED, None),
+        (NORMED, NORMED | {"out_bias": False}, "down_proj.bias dropped"),
+        (NORMED, NORMED | {"inner_norm": INNER_NORM | {"eps": 1e-3}}, "inner_norm.eps: 0.001"),
+        (NORMED, NORMED | {"inner_norm": INNER_NORM | {"type": "rms"}}, "inner_norm.type: rms"),
+        (around(NORMED), around(NORMED | {"inner_norm": None}), "no inner_norm"),
+        (sharing(NORMED), sharing(NORMED | {"inner_norm": None}), "no inner_norm in shared"),
+        (around(CLAMPED), around(GATED), "no clamp"),
+        (sharing(CLAMPED, CLAMPED), sharing(GATED), "no clamp"),
+        *(
+            (GATED, GATED | {"activation": name}, f"activation: {name}")
+            for name in ("mish", "tanh", "hardswish", "relu6", "leaky_relu")
+        ),
+    ],
+)
+def test_a_field_is_named_at_any_depth(ours, theirs, change):
+    block, upstream = (bf.build(spec, dim=64) for spec in (ours, theirs))
+    block.apply(lambda a: a + mx.random.normal(a.shape) / 4 if a.ndim == 1 else a)
+    upstream.load_weights(list(block.weights().items()), strict=False)
+    x = 5 * mx.random.normal((16, 64))
+    report = bf.verify(block, x, upstream(x))
+    assert changes(report)[0] == change if change else report

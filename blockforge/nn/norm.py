@@ -1,0 +1,39 @@
+"""The norm of a residual block, or the one inside an FFN."""
+
+from blockforge.backend import mx, nn
+from blockforge.spec import NormSpec
+
+
+class Norm(nn.Module):
+    """An RMS or layer norm that multiplies by `weight + offset`."""
+
+    def __init__(self, spec: NormSpec, dim: int) -> None:
+        super().__init__()
+        self.spec = spec
+        if spec.affine:
+            self.weight = mx.zeros(dim)
+        if spec.bias:
+            self.bias = mx.zeros(dim)
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        for name, start in {"weight": 1 - self.spec.offset, "bias": 0}.items():
+            if name in self:
+                self[name] = mx.full(self[name].shape, start, self[name].dtype)
+
+    def __call__(self, x: mx.array) -> mx.array:
+        weight, bias = self.get("weight"), self.get("bias")
+        if weight is None or not self.spec.offset:
+            return self._normalize(x, weight, bias)
+        # In 16 bits, adding the offset would round away most of a small weight.
+        normed = self._normalize(x, weight.astype(mx.float32) + self.spec.offset, bias)
+        return normed.astype(mx.result_type(x, weight))
+
+    def _normalize(self, x: mx.array, weight: mx.array | None, bias: mx.array | None) -> mx.array:
+        if self.spec.type == "layer":
+            return mx.fast.layer_norm(x, weight, bias, self.spec.eps)
+        normed = mx.fast.rms_norm(x, weight, self.spec.eps)
+        return normed if bias is None else normed + bias
+
+    def _extra_repr(self) -> str:
+        return f"{self.spec.type}, eps={self.spec.eps}"
