@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from blockforge.backend import mx
-from blockforge.checkpoint.arrays import arrays_to_store
 from blockforge.checkpoint.locating import checked_prefix, stated_location, with_meaning_of_names
 from blockforge.checkpoint.metadata import Saved
 from blockforge.checkpoint.model import OpenModel
@@ -17,6 +16,7 @@ from blockforge.layouts.key_map import checked_key_map, ffn_names, in_full, mapp
 from blockforge.layouts.location import Location
 from blockforge.nn.block import Block
 from blockforge.nn.requirements import require_own_layers
+from blockforge.sources.arranging import arrays_to_store
 from blockforge.sources.atomic import replacing
 from blockforge.sources.in_memory import InMemoryCheckpoint
 from blockforge.spec import Spec

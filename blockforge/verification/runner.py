@@ -13,13 +13,13 @@ import numpy as np
 
 from blockforge.activations import ACTIVATIONS
 from blockforge.backend import mx, tree_unflatten
-from blockforge.checkpoint.arrays import fused, unfused
 from blockforge.factory import build
 from blockforge.nn import routing
 from blockforge.nn.block import Block
 from blockforge.nn.formula import ActivationStep, FFNFormula
 from blockforge.nn.norm import Norm
 from blockforge.plain_mlx import primitives
+from blockforge.sources.arranging import fused, unfused
 from blockforge.spec import DenseSpec, MoESpec, ResidualSpec
 from blockforge.verification.capture import Flags, Floats, Precision, as_rows
 from blockforge.verification.variants import Order, Variant, dense_parts
