@@ -23,9 +23,11 @@ def _gelu_tanh(f: Any, x: Any) -> Any:
 
 def _mish(f: Any, x: Any) -> Any:
     # tanh(softplus(x)), written in terms of the sigmoid, which can't overflow as exp(x) does.
-    s = f.sigmoid(x)
+    # It is 1 long before 20. A larger factor beside it would make a float16 gradient NaN.
+    z = f.minimum(20, x)
+    s = f.sigmoid(z)
     t = s * (2 - s)
-    return x * (t / (2 - t))
+    return z * (t / (2 - t)) + f.maximum(x - 20, 0)
 
 
 def _relu6(f: Any, x: Any) -> Any:

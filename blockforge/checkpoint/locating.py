@@ -7,7 +7,14 @@ from blockforge.checkpoint.model import OpenModel
 from blockforge.checkpoint.norms import known_layer_names, with_norms
 from blockforge.errors import BlockforgeError, shown
 from blockforge.families.layers import layouts_in
-from blockforge.layouts.catalog import OWN_LAYOUT, Layout, all_layouts, find_layout, float_ffn
+from blockforge.layouts.catalog import (
+    OWN_LAYOUT,
+    Layout,
+    all_layouts,
+    find_layout,
+    float_ffn,
+    without_inner_norm,
+)
 from blockforge.layouts.key_map import (
     checked_key_map,
     ffn_names,
@@ -16,7 +23,13 @@ from blockforge.layouts.key_map import (
     mappable_keys,
     require_distinct,
 )
-from blockforge.layouts.location import Location, best_locations, is_norm, own_location
+from blockforge.layouts.location import (
+    Location,
+    best_locations,
+    is_inner_norm,
+    is_norm,
+    own_location,
+)
 from blockforge.layouts.names import joined
 from blockforge.layouts.stored_tensor import EXPERT
 from blockforge.spec import ResidualSpec, Spec
@@ -54,11 +67,16 @@ def locate(
     key_map = checked_key_map(key_map, mappable_keys(spec))
     renamed = in_full(key_map, prefix, lambda name: exists(name) > exists(joined(prefix, name)))
     location = stated_location(spec, prefix, stated)._replace(renamed=renamed)
-    if all(map(is_norm, renamed)) and not (stated and stated.name == OWN_LAYOUT):
-        return _locate_ffn(model, float_ffn(spec), prefix, stated)._replace(
-            norms=(), renamed=renamed
-        )
-    return with_meaning_of_names(model, spec, prefix, location, stated)
+    maps_norms_alone = all(is_norm(key) or is_inner_norm(key) for key in renamed)
+    if not maps_norms_alone or (stated and stated.name == OWN_LAYOUT):
+        return with_meaning_of_names(model, spec, prefix, location, stated)
+    ffn = float_ffn(spec)
+    ffn = without_inner_norm(ffn) if any(map(is_inner_norm, renamed)) else ffn
+    location = _locate_ffn(model, ffn, prefix, stated)
+    if any(map(is_norm, renamed)):
+        return location._replace(norms=(), renamed=renamed)
+    location = with_norms(spec, location, model.names)
+    return location._replace(renamed={**location.renamed, **renamed})
 
 
 def stated_location(spec: Spec, prefix: str, stated: Layout | None) -> Location:
@@ -73,7 +91,7 @@ def with_meaning_of_names(
 ) -> Location:
     """A known model's names keep their meaning, such as a transposition, when they are mapped."""
     if stated is None and is_known_layout(ffn_names(location, spec), spec, prefix):
-        usual = _locate_ffn(model, float_ffn(spec), prefix, None)
+        usual = _locate_ffn(model, without_inner_norm(float_ffn(spec)), prefix, None)
         location = location._replace(prefix=usual.prefix, layout=usual.layout)
     require_distinct(location, spec)
     return location
@@ -124,7 +142,8 @@ def _by_names(model: OpenModel, spec: Spec, prefix: str, stated: Layout | None) 
     if isinstance(spec, ResidualSpec):
         modules = dict.fromkeys(layer.module for layer in known_layer_names(spec.placement))
         prefixes += filter(names.under, (joined(prefix, module) for module in modules))
-    layouts = [stated] if stated else [one for one in all_layouts().values() if not one.on_request]
+    by_names = [one for one in all_layouts().values() if one.is_chosen_by_names(spec)]
+    layouts = [stated] if stated else by_names
     choices = [Location(at, one) for at in prefixes for one in layouts if one.name != OWN_LAYOUT]
     found = best_locations(
         spec, choices if stated else [own_location(spec, prefix), *choices], names

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 from blockforge.errors import BlockforgeError, KeyPath, Problem, SpecError, listed
-from blockforge.layouts.location import Location
+from blockforge.layouts.location import Location, is_inner_norm
 from blockforge.layouts.names import TensorNames
 from blockforge.layouts.stored_tensor import StoredTensor
 from blockforge.sources.checkpoint import Checkpoint
@@ -15,6 +15,7 @@ from blockforge.spec import Spec, Tensor
 LAYOUT_RULE = "checkpoint-layout"
 
 _SPEC_FIELDS = {"ffn": "ffn", "experts": "expert", "shared": "shared", "norm": "norm"}
+_SPEC_FIELDS |= {"inner_norm": "inner_norm"}
 
 
 class CheckpointError(SpecError):
@@ -67,11 +68,15 @@ def _name_problems(
         path, advice = _part_of(keys[missing[0]]), ""
         if all(keys[name].endswith(".bias") for name in missing):
             path, advice = (*path, "bias"), "; if the model has no bias there, set it to false"
+            if all(keys[name].endswith(("proj_out.bias", "down_proj.bias")) for name in missing):
+                advice = "; if the last projection has no bias, set `out_bias: false`"
+        elif all(is_inner_norm(keys[name]) for name in missing):
+            advice = "; if the model has another name for its inner norm, give it in key_map="
         yield Problem(path, "missing-tensor", f"{label}: missing {listed(missing)}{advice}")
     if extra := [name for name in claimed if name not in keys]:
         advice = ""
         if all(name.endswith(".bias") for name in extra):
-            advice = "; if the model has a bias there, set it to true"
+            advice = "; if the model has a bias there, set it to true, or set `out_bias`"
         message = f"{label}: the block has no place for {listed(extra)}{advice}"
         yield Problem((), "extra-tensor", message)
 
@@ -109,4 +114,6 @@ def _part_of(key: str) -> KeyPath:
 def _field_behind(spec: Spec, key: str, wanted: tuple[int, ...], found: tuple[int, ...]) -> KeyPath:
     """The field that most likely gives a wrong size, for a diagnostic to point at."""
     wrong = {size for size, other in zip(wanted, found, strict=False) if size != other}
-    return ("dim",) if spec.dim in wrong else (*_part_of(key), "inner_dim")
+    return (
+        ("dim",) if spec.dim in wrong else (*_part_of(key.partition("inner_norm")[0]), "inner_dim")
+    )

@@ -23,7 +23,7 @@ def _keys_of(*specs: type[BaseModel], **nested: Any) -> Any:
     return create_model(specs[0].__name__, __base__=_Strict, **fields)
 
 
-_Ffn: Any = _keys_of(PlainSpec, GatedSpec)
+_Ffn: Any = _keys_of(PlainSpec, GatedSpec, inner_norm=_keys_of(NormSpec))
 _Moe: Any = _keys_of(MoESpec, expert=_Ffn, shared=_Ffn, groups=_keys_of(GroupsSpec))
 _Residual: Any = _keys_of(ResidualSpec, norm=_keys_of(NormSpec))
 _Formula = Annotated[str, Field(pattern="^=")]

@@ -19,7 +19,6 @@ _ROLES = {
     "gate_proj": "gate",
     "up_proj": "up",
     "down_proj": "down",
-    "inner_norm": "inner_norm",
 }
 
 
@@ -38,9 +37,11 @@ class Layout(NamedTuple):
     def overflows_float16(self) -> bool:
         return "overflows_float16" in self.dense
 
-    @property
-    def on_request(self) -> bool:
-        return "on_request" in self.dense
+    def is_chosen_by_names(self, spec: Spec) -> bool:
+        names_its_norm = (
+            "inner_norm" in self.dense and "inner_norm.weight" in spec.ffn_spec.vectors()
+        )
+        return names_its_norm or "on_request" not in self.dense
 
     def holds(self, spec: Spec) -> bool:
         """Whether it has a place for every tensor of the spec's FFN."""
@@ -64,8 +65,12 @@ class Layout(NamedTuple):
             return StoredTensor((name,), is_row=is_row) if name else None
         if path in ("router", "shared_gate"):
             return StoredTensor((f"{self.moe[path]}.{tensor}",)) if path in self.moe else None
+        dense, layer = self._part(spec, key), path.rpartition(".")[2]
+        if layer == "inner_norm":
+            name = joined(dense.get("at", ""), dense.get(layer, layer))
+            return StoredTensor((f"{name}.{tensor}",)) if dense else None
         experts = spec.num_experts if isinstance(spec, MoESpec) else 0
-        return _in_dense(self._part(spec, key), _ROLES[path.rpartition(".")[2]], tensor, experts)
+        return _in_dense(dense, _ROLES[layer], tensor, experts)
 
     def _part(self, spec: Spec, key: str) -> Mapping[str, Any]:
         """The dense layout that governs a key."""
@@ -76,6 +81,8 @@ class Layout(NamedTuple):
 
     def landmarks(self) -> Iterator[tuple[str, ...]]:
         """Pairs of names, any of which shows that a prefix holds an FFN in this layout."""
+        if "on_request" in self.dense:  # it has another layout's names
+            return
         experts = self.moe.get("experts", {})
         partner = self.moe["shared"] if self.moe.get("experts_under") else experts
         for parts in ((self.dense, self.dense), (experts, partner)):
@@ -98,7 +105,6 @@ def _in_dense(
     transposed = dense.get("transposed", False)
     if isinstance(transposed, list):
         transposed = role in transposed
-    transposed = transposed and role != "inner_norm"
     if name is None or suffix is None or (transposed and tensor not in ("weight", "bias")):
         return None
     name = joined(dense.get("at", ""), name) + suffix
@@ -116,9 +122,15 @@ def _in_dense(
 
 
 def float_ffn(spec: Spec) -> Spec:
-    """The FFN of a spec, without its norms and its quantization."""
+    """The FFN of a spec, without the norms around it and its quantization."""
     ffn = spec.ffn_spec
     return _unquantized(ffn) if ffn.quantization else ffn
+
+
+def without_inner_norm(ffn: Spec) -> Spec:
+    if isinstance(ffn, MoESpec):
+        return ffn.replace(shared={"inner_norm": None}) if ffn.shared else ffn
+    return ffn.replace(inner_norm=None)
 
 
 @cache

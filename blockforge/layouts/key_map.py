@@ -3,8 +3,8 @@
 from collections.abc import Callable, Collection, Mapping
 
 from blockforge.errors import BlockforgeError, shown, suggestion
-from blockforge.layouts.catalog import OWN_LAYOUT, all_layouts, float_ffn
-from blockforge.layouts.location import Location, is_norm
+from blockforge.layouts.catalog import OWN_LAYOUT, all_layouts, float_ffn, without_inner_norm
+from blockforge.layouts.location import Location, is_inner_norm, is_norm
 from blockforge.layouts.names import joined
 from blockforge.spec import Spec
 
@@ -39,17 +39,19 @@ def in_full(
 
 
 def ffn_names(location: Location, spec: Spec) -> set[str]:
-    """The stored names of the FFN's float tensors."""
+    """The stored names of the FFN's float tensors, but for any inner norm."""
     stored = location.stored_tensors(spec.replace(quantization=None))
-    return {name for key, one in stored.items() if not is_norm(key) for name in one.names}
+    keys = [key for key in stored if not (is_norm(key) or is_inner_norm(key))]
+    return {name for key in keys for name in stored[key].names}
 
 
 def is_known_layout(names: set[str], spec: Spec, prefix: str) -> bool:
     """Whether these names of an FFN are just those of some model's layout."""
+    ffn = without_inner_norm(float_ffn(spec))
     return any(
-        names == set(Location(prefix, layout).stored_names(float_ffn(spec)))
+        names == set(Location(prefix, layout).stored_names(ffn))
         for layout in all_layouts().values()
-        if layout.name != OWN_LAYOUT and layout.holds(spec)
+        if layout.name != OWN_LAYOUT and layout.holds(ffn)
     )
 
 

@@ -2,7 +2,7 @@
 #
 #   in, gate, up, down  the projections; `in` is a plain block's first, and `out` its last where
 #                       that is not named like `down`
-#   inner_norm          the norm before the last projection, in models that have one
+#   inner_norm          the norm before the last projection, where known models give it a name of their own
 #   fused               one tensor that holds gate and up, with `order` and `interleaved`
 #   transposed          weights are stored (in, out): all, or those listed
 #   flat                the experts' matrices lie one below another in a single matrix
@@ -11,16 +11,10 @@
 #   byte_blocks         packed weights are stored as bytes, 16 to a group
 #   siblings            what lies under the same prefix but is no part of the FFN, beyond attention
 #   overflows_float16   in float16, these models need `out_dtype: float32`
-#   on_request          it is never chosen by the names
+#   on_request          it is never chosen by the names, unless it names the spec's inner norm
 
 dense:
-  blockforge:
-    in: proj_in
-    out: proj_out
-    gate: gate_proj
-    up: up_proj
-    down: down_proj
-    inner_norm: inner_norm
+  blockforge: {in: proj_in, out: proj_out, gate: gate_proj, up: up_proj, down: down_proj}
   llama: {in: up_proj, gate: gate_proj, up: up_proj, down: down_proj, inner_norm: ffn_sub_norm}
   meta: {gate: w1, up: w3, down: w2}
   t5: {in: wi, gate: wi_0, up: wi_1, down: wo, overflows_float16: true}
@@ -31,13 +25,18 @@ dense:
   bert: {in: intermediate.dense, down: output.dense, siblings: [output.LayerNorm, ln]}
   gpt2: {in: c_fc, down: c_proj, transposed: true}
   gpt-bigcode: {in: c_fc, down: c_proj}
-  fc: {in: fc1, down: fc2, siblings: [final_layer_norm]}
+  fc: {in: fc1, down: fc2, inner_norm: ffn_layernorm, siblings: [final_layer_norm]}
   gpt-neox: {in: dense_h_to_4h, down: dense_4h_to_h}
   gptj: {in: fc_in, down: fc_out}
   distilbert: {in: lin1, down: lin2}
   modernbert: {fused: Wi, down: Wo}
   granite: {fused: input_linear, down: output_linear}
   exaone: {gate: c_fc_0, up: c_fc_1, down: c_proj}
+  jina: {fused: gated_layers, down: wo, siblings: [layernorm]}
+  jina-up-first: {fused: up_gated_layer, order: [up, gate], down: down_layer}
+  timm: {gate: fc1_g, up: fc1_x, down: fc2, inner_norm: norm}
+  # Its projections have Meta's names in another order, so only the norm shows which it is.
+  eva-02: {in: fc1, out: fc2, gate: w1, up: w2, down: w3, inner_norm: ffn_ln, on_request: true}
   # The arrangements that `verify` can name. With key_map=, they serve for any names.
   up-first: {fused: gate_up_proj, order: [up, gate], down: down_proj, on_request: true}
   interleaved: {fused: gate_up_proj, interleaved: true, down: down_proj, on_request: true}

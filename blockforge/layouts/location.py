@@ -20,6 +20,10 @@ def is_norm(key: str) -> bool:
     return key.partition(".")[0] in ("norm", "out_norm")
 
 
+def is_inner_norm(key: str) -> bool:
+    return "inner_norm" in key.split(".")
+
+
 class Location(NamedTuple):
     prefix: str  # of the FFN, with no final dot
     layout: Layout
@@ -113,7 +117,7 @@ class Location(NamedTuple):
 
     def _modules(self, spec: Spec) -> set[str]:
         """The paths that hold the projections. All else under them belongs to the FFN too."""
-        if all(map(is_norm, self.renamed)):
+        if all(is_norm(key) or is_inner_norm(key) for key in self.renamed):
             return {self.prefix}
         weights = (self.stored_tensor(spec, f"{path}.weight") for path in spec.projections())
         return {one.names[0].removesuffix(".weight").rpartition(".")[0] for one in weights if one}

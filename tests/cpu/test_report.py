@@ -39,6 +39,11 @@ def with_lora():
     [
         (with_lora, mx.float32, "LoRALinear"),
         (lambda: bf.build(GATED, dim=32, dropout=0.5), mx.float32, "dropout"),
+        (
+            lambda: bf.build(GATED, dim=32, inner_norm={"type": "rms", "eps": 1}),
+            mx.float32,
+            "inner_norm",
+        ),
         (lambda: bf.FeedForward(32, activation=mx.tanh), mx.float32, "callable"),
         (lambda: bf.build(GATED, dim=32, quantization={"mode": "mxfp4"}), mx.float32, "mxfp4"),
         (lambda: bf.build(GATED, dim=32), mx.float64, "float64"),

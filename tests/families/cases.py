@@ -15,7 +15,8 @@ from families.upstream import (
 import blockforge as bf
 
 PLAIN_CASES = """
-afmoe arcee bamba bart bert big_bird biogpt blenderbot blenderbot-small bloom camembert codegen
+afmoe arcee bamba bart bert big_bird biogpt bitnet blenderbot blenderbot-small bloom camembert
+codegen
 cohere cohere2 cwm deberta deberta-v2 deepseek_v3 deepseek_v32 diffllama distilbert dots1 electra
 ernie ernie4_5 ernie4_5_moe eurobert exaone exaone4 exaone_moe falcon falcon_h1 flex_olmo gemma
 gemma2 gemma3_text glm glm4 glm4_moe glm4_moe_lite glm_moe_dsa gpt2 gpt_bigcode gpt_neox gptj

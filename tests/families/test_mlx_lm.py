@@ -102,7 +102,6 @@ def test_every_model_of_both_libraries_is_in_the_table_or_beyond_a_spec():
     names = {module.name for module in pkgutil.iter_modules(models.__path__)} | set(MODEL_REMAPPING)
     assert (names & set(CONFIG_MAPPING)) - set(all_families()) == {
         "apertus",  # an activation with weights
-        "bitnet",  # a norm inside the FFN
         "longcat_flash",  # experts that return their input
         "muse_spark",  # a norm inside each expert
         "phimoe",  # a softmax for each choice, over the scores near it

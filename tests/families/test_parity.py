@@ -83,7 +83,7 @@ RELABELLED_CASES = [
 def test_every_family_has_a_case():
     covered = {case.values[0] for case in CASES} | {text for _, text, _ in WRAPPED_CASES}
     covered |= {case[0] for case in DIFFUSERS_CASES + LIGHTRICKS_CASES + RELABELLED_CASES}
-    assert covered == set(all_families())
+    assert covered | {"jina_bert"} == set(all_families())
 
 
 @pytest.mark.parametrize(("model_type", "changes"), CASES)
@@ -109,6 +109,50 @@ def test_matches_under_released_names(case, renames, config_file, tmp_path):
     name, config = config_file(model.config.to_dict())
     (tmp_path / name).write_text(json.dumps(config))
     assert_matches(model, tmp_path)
+
+
+@pytest.mark.parametrize("kind", ["geglu", "reglu"])
+@pytest.mark.parametrize(
+    "names",
+    [("gated_layers", "wo", "mlp.layernorm"), ("up_gated_layer", "down_layer", "layer_norm_2")],
+)
+@torch.no_grad()
+def test_jinas_bert_matches_torch(kind, names, tmp_path):
+    """Its code is in no library, so this restates both versions."""
+    layers = [
+        torch.nn.Linear(8, 24, bias=False),
+        torch.nn.Linear(12, 8),
+        torch.nn.LayerNorm(8, 0.03),
+    ]
+    fused, down, norm = map(randomized, layers)
+    paths = [f"mlp.{names[0]}", f"mlp.{names[1]}", names[2]]
+    tensors = {}
+    for path, layer in zip(paths, layers, strict=True):
+        tensors |= layer.state_dict(prefix=f"encoder.layer.0.{path}.")
+    save_file(tensors, tmp_path / "model.safetensors")
+    config = {"model_type": "bert", "architectures": ["JinaBertForMaskedLM"], "hidden_act": "gelu"}
+    config |= {"auto_map": {"AutoModel": "jinaai/implementation--modeling_bert.JinaBertModel"}}
+    config |= {"hidden_size": 8, "intermediate_size": 12, "num_hidden_layers": 1}
+    config |= {"layer_norm_eps": 0.03, "feed_forward_type": kind}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    x = torch.randn(5, 8)
+    gate, up = fused(x).chunk(2, -1)[:: 1 if names[0] == "gated_layers" else -1]
+    y = down(ACT2FN["gelu" if kind == "geglu" else "relu"](gate) * up)
+    assert_computes(bf.from_pretrained(tmp_path, 0), Seen(x.numpy(), y.numpy()))
+    whole = bf.from_pretrained(tmp_path, 0, residual=True)
+    assert_computes(whole, Seen(x.numpy(), norm(x + y).numpy()))
+
+
+def test_bitnets_ternary_layers_are_refused(tmp_path):
+    method = {
+        "quant_method": "bitnet",
+        "quantization_mode": "online",
+    }  # the stored weights are float
+    config = {"model_type": "bitnet", "quantization_config": method}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    save_file({"lm_head.weight": torch.ones(1)}, tmp_path / "model.safetensors")
+    with pytest.raises(bf.BlockforgeError, match="round their weights and their inputs"):
+        bf.from_pretrained(tmp_path, 0)
 
 
 def test_qwen3_vl_experts_as_transformers_4_stored_them(tmp_path):

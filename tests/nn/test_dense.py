@@ -5,10 +5,12 @@ import sys
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 import pytest
 import torch
 from mlx_arsenal import ffn as arsenal
 from nn.support import GATED, MOE, PLAIN, RESIDUAL, assert_close
+from numpy.testing import assert_allclose
 from transformers.activations import ACT2FN
 
 import blockforge as bf
@@ -56,6 +58,31 @@ def test_activation_and_its_gradient_match_transformers(name):
     ours = mx.array(x.detach().numpy())
     assert_close(block(ours), expected.detach().numpy(), 1e-6)
     assert_close(mx.grad(lambda x: block(x).sum())(ours), slope.numpy())
+
+
+@pytest.mark.parametrize("name", ["mish", "tanh", "hardswish", "relu6", "leaky_relu"])
+def test_each_value_is_right_from_tiny_to_huge(name):
+    block = scalar_block(PLAIN | {"activation": name, "bias": False}, proj_in=1.0, proj_out=1.0)
+    sizes = torch.cat([torch.logspace(-20, 30, 101), torch.tensor([0, 3, 6, 20, 50])])
+    x = torch.cat([sizes, -sizes])[:, None].double().requires_grad_()
+    expected = ACT2FN[name](x)
+    (slope,) = torch.autograd.grad(expected.sum(), x)
+    ours = mx.array(x.detach().float().numpy())
+    (y,), (our_slope,) = mx.vjp(block, [ours], [mx.ones_like(ours)])
+    assert_allclose(np.array(y), expected.detach().numpy(), rtol=1e-5, atol=1e-30)
+    assert_allclose(np.array(our_slope), slope.numpy(), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("name", [name for name in ACTIVATIONS if name != "relu2"])
+def test_no_activation_overflows_float16(name):
+    block = scalar_block(PLAIN | {"activation": name, "bias": False}, proj_in=1.0, proj_out=1.0)
+    sizes = mx.array([0, 1e-4, 1, 5.5, 12, 300, 30000, 65504])
+    x = mx.concatenate([sizes, -sizes])[:, None]
+    (y,), (slope,) = mx.vjp(block, [x], [mx.ones_like(x)])
+    block.set_dtype(mx.float16)
+    found = mx.vjp(block, [x := x.astype(mx.float16)], [mx.ones_like(x)])
+    for (ours,), expected in zip(found, (y, slope), strict=True):
+        assert_allclose(np.array(ours), np.array(expected), rtol=4e-3, atol=4e-3)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import mlx.core as mx
+import mlx.nn as nn
 import numpy as np
 import pytest
 import torch
@@ -7,6 +8,7 @@ from nn.support import GATED, MOE, PLAIN, RESIDUAL, assert_close
 from torch.nn import functional
 
 import blockforge as bf
+from blockforge.config.parse import parse_spec
 
 RMS = {"type": "rms", "eps": 1e-5}
 LAYER = {"type": "layer", "eps": 1e-6}
@@ -78,3 +80,45 @@ def test_which_projections_have_a_bias():
     assert biased(PLAIN | {"out_bias": False}) == ["proj_in.bias"]
     moe = MOE | {"expert": GATED | {"out_bias": True}}
     assert biased(RESIDUAL | {"ffn": moe}) == ["ffn.experts.down_proj.bias"]
+
+
+def test_equal_specs_compare_equal_and_state_no_more_than_they_need():
+    usual = parse_spec(PLAIN)
+    assert usual.out_bias and usual == parse_spec(PLAIN | {"out_bias": True})
+    assert not {"out_bias", "inner_norm"} & usual.model_dump().keys()
+    spec = parse_spec(GATED | {"out_bias": True, "inner_norm": LAYER | {"bias": True}}, dim=8)
+    assert spec.to_dict() == GATED | {
+        "dim": 8,
+        "bias": False,
+        "out_bias": True,
+        "inner_norm": LAYER,
+    }
+    assert spec.formula == "down_proj(inner_norm(silu(gate_proj(x)) * up_proj(x)))"
+    assert spec.num_parameters == 3 * 8 * 64 + 8 + 2 * 64
+    assert spec.replace(inner_norm={"eps": 1}).inner_norm.type == "layer"
+    assert spec.replace(inner_norm=None, out_bias=None) == parse_spec(GATED, dim=8)
+
+
+def test_routed_experts_cannot_have_an_inner_norm():
+    with pytest.raises(bf.BlockforgeError, match=r"ffn.expert.inner_norm.*routed experts can't"):
+        parse_spec(RESIDUAL | {"ffn": MOE | {"expert": SPECS["rms"]}})
+
+
+def test_hidden_values_beyond_float16_are_normed_first():
+    block, x = built(SPECS["rms"]), 100 * mx.random.normal((3, 32))
+    assert (block.gate_proj(x) ** 2 * block.up_proj(x)).max() > 65504
+    (y,), (slope,) = mx.vjp(block, [x], [x])
+    block.set_dtype(mx.float16)
+    found = mx.vjp(block, [x := x.astype(mx.float16)], [x])
+    assert block(x).dtype == block.inner_norm.weight.dtype == mx.float16
+    assert_close(found, [[y], [slope]], 1e-2)
+
+
+def test_quantizing_keeps_the_norm_and_fresh_weights_reset_it():
+    block = built(MOE | {"shared": SPECS["layer"]})
+    before = block.shared.inner_norm.weight
+    nn.quantize(block, 32, 8)
+    assert block.weights()["shared.inner_norm.weight"] is before
+    assert {key: a.shape for key, a in block.weights().items()} == block.spec.parameter_shapes()
+    block.reset_parameters()
+    assert [set(a.tolist()) for a in block.shared.inner_norm.values()] == [{1}, {0}]

@@ -26,6 +26,7 @@ def with_lora():
 
 
 MAKERS = {kind: lambda spec=spec: bf.build(spec, dim=32) for kind, spec in KINDS.items()}
+MAKERS |= {"inner_norm": lambda: bf.build(GATED, dim=32, inner_norm={"type": "layer", "eps": 1})}
 MAKERS |= {"lora": with_lora, "callable": lambda: bf.GatedFFN(32, gate_activation=mx.tanh)}
 
 
@@ -36,7 +37,7 @@ def test_parts_change_no_value_and_no_derivative(kind, in_parts):
 
     def results():
         found = [block(x), slope(x), nn.value_and_grad(block, lambda: block(x).square().sum())()]
-        if kind in ("gated", "callable"):
+        if kind in ("gated", "callable", "inner_norm"):
             second = mx.grad(lambda x: slope(x).square().sum())
             found += [mx.vmap(slope)(x), mx.jvp(slope, [x], [x]), mx.compile(lambda x: slope(x))(x)]
             found += [mx.vmap(block)(x), mx.jvp(block, [x], [x]), second(x), mx.compile(block)(x)]

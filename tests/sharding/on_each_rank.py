@@ -134,7 +134,9 @@ def bias_is_added_once():
     dense = bf.build(one).load_weights([(k, mx.array(v)) for k, v in values.items()])
     moe = bf.build(MOE | {"num_experts": 1, "top_k": 1, "expert": one})
     moe.experts.load_weights([(k, mx.array([v])) for k, v in values.items()])
-    assert [bf.shard(block)(mx.ones((1, 1))).item() for block in (dense, moe)] == [13, 13]
+    last = bf.build(one | {"bias": False, "out_bias": True})
+    last.load_weights([(key, dense.weights()[key]) for key in last.weights()])
+    assert [bf.shard(block)(mx.ones((1, 1))).item() for block in (dense, moe, last)] == [13] * 3
 
 
 def trains_like_the_whole_block():
@@ -209,6 +211,8 @@ def refusals_leave_the_block_unchanged():
     refused(built(GATED | {"activation": "relu" if RANK else "silu"}), "rank 1 has another spec")
     refused(built(GATED | {"inner_dim": 24 + RANK}), "rank 1 has another spec")
     refused(bf.FeedForward(8, activation=mx.softmax), "Python callable")
+    normed = GATED | {"inner_norm": {"type": "rms", "eps": 1e-5}}
+    refused(built(SHARED | {"shared": normed}), "shared.inner_norm needs the whole hidden width")
     wrapped = built(GATED)
     wrapped.up_proj = nn.Sequential(wrapped.up_proj)
     refused(wrapped, "up_proj is a Sequential")

@@ -18,7 +18,7 @@ def _some(draw, **fields):
     return draw(st.fixed_dictionaries({}, optional=fields))
 
 
-def _dense(draw, type, unit, activations):
+def _dense(draw, type, unit, activations, is_routed=False):
     """Widths are multiples of `unit`, so that quantization's groups divide them."""
     data = {"type": type, "activation": draw(st.sampled_from(activations))}
     if draw(st.booleans()):
@@ -29,10 +29,13 @@ def _dense(draw, type, unit, activations):
     data |= _some(
         draw,
         bias=st.booleans(),
+        out_bias=st.booleans(),
         dropout=st.sampled_from([0, 1e-5, 0.1]),
         out_dtype=st.just("float32"),
         overflows_float16=st.booleans(),
     )
+    if not is_routed and draw(st.integers(0, 3)) == 3:
+        data["inner_norm"] = _norm(draw)
     if type == "gated":
         data |= _some(draw, clamp=st.sampled_from([0.5, 7]), up_offset=st.sampled_from([-0.5, 1]))
     return data
@@ -46,7 +49,7 @@ def _moe(draw, unit, activations):
         "type": "moe",
         "num_experts": groups * size,
         "top_k": draw(st.integers(1, open_groups * size)),
-        "expert": _dense(draw, draw(dense_types), unit, activations),
+        "expert": _dense(draw, draw(dense_types), unit, activations, is_routed=True),
         "score": draw(st.sampled_from(["softmax", "sigmoid"])),
         "renormalize": draw(st.booleans()),
     }
@@ -64,7 +67,7 @@ def _moe(draw, unit, activations):
     )
 
 
-def _residual(draw, unit, activations):
+def _norm(draw):
     norm = {
         "type": draw(st.sampled_from(["rms", "layer"])),
         "eps": draw(st.sampled_from([1e-12, 1e-6, 1e-5, 0.01])),
@@ -73,8 +76,12 @@ def _residual(draw, unit, activations):
         norm |= _some(draw, bias=st.booleans(), offset=st.sampled_from([0, 1]))
     else:
         norm["affine"] = False
+    return norm
+
+
+def _residual(draw, unit, activations):
     ffn = _block(draw, draw(st.sampled_from(TYPES[:3])), unit, activations)
-    return {"type": "residual", "ffn": ffn, "norm": norm} | _some(
+    return {"type": "residual", "ffn": ffn, "norm": _norm(draw)} | _some(
         draw, placement=st.sampled_from(list(PLACEMENTS)), scale=st.sampled_from([0.5, 1, -2])
     )
 

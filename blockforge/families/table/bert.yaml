@@ -11,8 +11,26 @@ bert:
   layout: bert
   roots: {bert: {}}
   classes: [ColBERT, HF_ColBERT, Contriever]
+  family_by_class: {JinaBertModel: jina_bert, JinaBertForMaskedLM: jina_bert}
   defaults: {num_hidden_layers: 12, hidden_size: 768, intermediate_size: 3072, hidden_act: gelu,
     layer_norm_eps: 1.0e-12}
+# Jina's code comes in two versions, which differ in the names and the order of the fused halves.
+jina_bert:
+  like: bert
+  ffn:
+    type: gated
+    activation: ='relu' if feed_forward_type == 'reglu' else 'gelu'
+    bias: false
+    out_bias: true
+  module: mlp
+  norms: [mlp.layernorm]
+  old_norms: [layer_norm_2]
+  layout: [jina, jina-up-first]
+  when:
+    =feed_forward_type != 'geglu' and feed_forward_type != 'reglu':
+      refuse: without a gate, the two versions of Jina's code compute different blocks
+  defaults: {feed_forward_type: original}
+  ignores: {hidden_act: a gated block takes its activation from feed_forward_type}
 big_bird:
   like: bert
   defaults: {hidden_act: gelu_new}

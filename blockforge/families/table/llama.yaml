@@ -29,6 +29,14 @@ meta-params:
     =moe_args or moe: {refuse: "this params.json describes experts; use config.json"}
   defaults: {dim: 4096, n_layers: 32, multiple_of: 256, ffn_dim_multiplier: null, norm_eps: 1.0e-5,
     hidden_dim: null, moe_args: null, moe: null}
+bitnet:
+  like: llama
+  ffn: {bias: false, inner_norm: {type: rms, eps: =rms_norm_eps}}
+  when:
+    =get(quantization_config, 'quant_method', None) == 'bitnet':
+      refuse: its layers round their weights and their inputs on each call, and no block does
+  defaults: {num_hidden_layers: 30, hidden_size: 2560, intermediate_size: 6912, hidden_act: relu2,
+    rms_norm_eps: 1.0e-5, quantization_config: null}
 cwm:
   like: llama
   defaults: {num_hidden_layers: 64, hidden_size: 6144, intermediate_size: 21504,
