@@ -11,6 +11,7 @@ from .config.parse import FFNSpec as FFNSpec
 from .config.parse import preset as preset
 from .errors import BlockforgeError as BlockforgeError
 from .factory import build as build
+from .identify.from_torch import from_torch as from_torch
 from .kernel_report import uses_kernels as uses_kernels
 from .nn.constructors import FeedForward as FeedForward
 from .nn.constructors import GatedFFN as GatedFFN

@@ -9,18 +9,18 @@ from itertools import permutations
 from typing import Any
 
 from blockforge.backend import mx, nn, parameters_of
-from blockforge.errors import BlockforgeError, SpecError
+from blockforge.errors import BlockforgeError
+from blockforge.identify.finding import FFN_CLASS, INLINE, common_path, inline_layers
+from blockforge.identify.hidden import have_ffn_widths
+from blockforge.identify.identifying import identify
+from blockforge.identify.mlx_subject import MLXSubject, linear_layers
+from blockforge.identify.trials import Matrix, NotExpressible
 from blockforge.nn.block import Block
 from blockforge.nn.ffn import FFN
 from blockforge.nn.layers import without_adapter
-from blockforge.patching.host_layers import HostLayer, chain, linear_children
 from blockforge.patching.hosted import HostedBlock, HostedExperts
-from blockforge.patching.probing import probe
-from blockforge.patching.trial import Differs
 from blockforge.spec import GatedSpec, PlainSpec
 
-# Only for the report: a module of such a class is listed even if we can make nothing of it.
-_FFN_CLASS = re.compile(r"(MLP|FFN|FeedForward|SwitchGLU|ChannelMixing)(Block)?$", re.IGNORECASE)
 _SIXTEEN_BITS = (mx.bfloat16, mx.float16)
 
 
@@ -45,7 +45,7 @@ class PatchReport:
 
 
 def patch(model: nn.Module) -> PatchReport:
-    """Swap the FFNs of an mlx-lm model for ours, in place, and report on each.
+    """Swap the FFNs of an MLX model for ours, in place, and report on each.
 
     The new blocks hold the model's own layers under the same names. A module is swapped only if
     trials show that it computes just what ours does.
@@ -66,7 +66,7 @@ def patch(model: nn.Module) -> PatchReport:
     if not isinstance(model, nn.Module):
         hint = "; mlx_lm.load() returns (model, tokenizer)" if isinstance(model, tuple) else ""
         raise BlockforgeError(f"patch() takes an MLX model, not {type(model).__name__}{hint}")
-    if _is_ffn(model):
+    if _is_ffn(model) and not isinstance(model, nn.Sequential):
         raise BlockforgeError("patch() takes the model that holds this FFN, to swap it in place")
     report = PatchReport()
     # One module may serve in several places, and its replacement must too.
@@ -76,8 +76,16 @@ def patch(model: nn.Module) -> PatchReport:
             if id(host) not in replacements:
                 replacements[id(host)] = _replacement(host)
             parent[key], report.swapped[path] = replacements[id(host)]
-        except (Differs, SpecError) as reason:
+        except NotExpressible as reason:
             report.left[path] = str(reason)
+    layers, seen = linear_layers(model), tuple(f"{path}." for path in report.swapped | report.left)
+    taken = {one.name for one in layers.values() if one.name.startswith(seen)}
+    for paths in inline_layers(layers, taken):
+        names = ", ".join(path.removeprefix(f"{common_path(paths)}.") for path in paths)
+        where = common_path(paths)
+        report.left[paths[0] if where in report.left or not where else where] = (
+            f"{INLINE} ({names})"
+        )
     return report
 
 
@@ -93,9 +101,9 @@ def _ffns(parent: Any, prefix: str) -> Iterator[tuple[str, Any, Any, nn.Module]]
 def _is_ffn(module: nn.Module) -> bool:
     if isinstance(module, FFN | Block):
         return True
-    layers = linear_children(module)
+    layers = linear_layers(module, subclasses=True)
     # Attention with a fused projection can have an FFN's widths, but takes a mask and a cache.
-    resembles = _FFN_CLASS.search(type(module).__name__) or (
+    resembles = FFN_CLASS.search(type(module).__name__) or (
         any(first.inputs == last.outputs for first, last in _chains(layers))
         and not _extra_arguments(module, layers)
     )
@@ -103,69 +111,59 @@ def _is_ffn(module: nn.Module) -> bool:
     return bool(resembles) and next(_ffns(module, ""), None) is None
 
 
-def _extra_arguments(module: nn.Module, layers: Mapping[str, HostLayer]) -> list[str]:
+def _extra_arguments(module: nn.Module, layers: Mapping[str, Matrix]) -> list[str]:
     """Those after the input and, for stacked experts, the indices."""
-    usual = 2 if any(layer.stacked for layer in layers.values()) else 1
+    usual = 2 if any(layer.experts for layer in layers.values()) else 1
     return list(inspect.signature(module).parameters)[usual:] if callable(module) else []
 
 
-def _chains(layers: Mapping[str, HostLayer]) -> list[tuple[HostLayer, HostLayer]]:
+def _chains(layers: Mapping[str, Matrix]) -> list[tuple[Matrix, Matrix]]:
     """The first and last layer of each order in which the widths are an FFN's."""
     orders = permutations(layers.values()) if len(layers) in (2, 3) else ()
-    return [(inputs[0], output) for *inputs, output in orders if chain(inputs, output)]
+    return [(inputs[0], output) for *inputs, output in orders if have_ffn_widths(inputs, output)]
 
 
 def _replacement(host: nn.Module) -> tuple[nn.Module, str]:
-    """Our module for `host`, and what it computes. Raises `Differs` if there is none."""
-    layers = linear_children(host)
+    """Our module for `host`, and what it computes. Raises NotExpressible if there is none."""
+    layers = linear_layers(host, subclasses=True)
     _check_structure(host, layers)
-    names, hidden = probe(host, layers, _dtype_of(host, layers))
-    first, last = layers[names[0]], layers[names[-1]]
-    fields = {
-        "dim": first.inputs,
-        "inner_dim": last.inputs,
-        "dim_out": None if last.outputs == first.inputs else last.outputs,
-        "activation": hidden.activation,
-        "bias": last.bias,
-    }
-    spec: PlainSpec | GatedSpec
-    if hidden.gated:
-        limits = {"clamp": hidden.clamp, "up_offset": hidden.up_offset}
-        spec = GatedSpec.checked({"type": "gated", **fields, **limits})
-    else:
-        spec = PlainSpec.checked({"type": "plain", **fields})
-    kind = f"{spec.type} {spec.activation}" + (" experts" if last.stacked else "")
-    extras = "".join(
-        f", {name} {value:g}" for name in ("clamp", "up_offset") if (value := getattr(hidden, name))
-    )
-    return (HostedExperts if last.stacked else HostedBlock)(spec, host, names), kind + extras
+    subject = MLXSubject(host, as_replaceable=True)
+    spec, tensors = identify(subject, in_training=True, dtype=_dtype_of(host, layers))
+    if not isinstance(spec, PlainSpec | GatedSpec) or spec.inner_norm:
+        raise NotExpressible("it has a norm of its own")
+    weights = [tensors[f"{role}.weight"] for role in spec.projections()]
+    if weights[0].half or weights[0].interleaved:
+        raise NotExpressible("its fused layer does not have the gate's half first")
+    names = list(dict.fromkeys(one.names[0].removesuffix(".weight") for one in weights))
+    is_stacked = layers[names[0]].experts
+    kind = f"{spec.type} {spec.activation}" + (" experts" if is_stacked else "")
+    limits = {name: getattr(spec, name, None) for name in ("clamp", "up_offset")}
+    extras = "".join(f", {name} {value:g}" for name, value in limits.items() if value)
+    return (HostedExperts if is_stacked else HostedBlock)(spec, host, names), kind + extras
 
 
-def _check_structure(host: nn.Module, layers: Mapping[str, HostLayer]) -> None:
+def _check_structure(host: nn.Module, layers: Mapping[str, Matrix]) -> None:
     """Rule out what no trial could show: other ways to use the module, and unused weights."""
     if isinstance(host, FFN | Block):
-        raise Differs("it is already a blockforge block")
+        raise NotExpressible("it is already a blockforge block")
     if not _chains(layers):
         kinds = sorted({type(child).__name__ for child in host.values() if isinstance(child, dict)})
-        raise Differs(f"its layers ({', '.join(kinds)}) are not a plain or gated FFN's")
-    if not callable(host):
-        raise Differs("it only holds layers, which the model calls itself")
+        raise NotExpressible(f"its layers ({', '.join(kinds)}) are not a plain or gated FFN's")
+    if nested := [path for path in layers if "." in path]:
+        raise NotExpressible(
+            f"its layers are in a list or a module, where ours can't be: {nested[0]}"
+        )
     if extra := _extra_arguments(host, layers):
-        raise Differs(f"it takes more arguments: {', '.join(extra)}")
-    # Such a weight may have no effect yet, like a scale of 1 that training will change.
-    if others := [key for key in parameters_of(host) if key.partition(".")[0] not in layers]:
-        raise Differs(f"it has weights outside its linear layers: {others[0]}")
+        raise NotExpressible(f"it takes more arguments: {', '.join(extra)}")
     if methods := [
         name for name in dir(type(host)) if name[0] != "_" and name not in dir(nn.Module)
     ]:
-        raise Differs(f"the model may rely on its {methods[0]!r}")
+        raise NotExpressible(f"the model may rely on its {methods[0]!r}")
     # Our blocks apply a child of this name, whether or not the host did.
     if "dropout" in host and getattr(host["dropout"], "_p_1", None) != 1:
-        raise Differs("it has dropout")
-    if len({layer.bias for layer in layers.values()}) > 1:
-        raise Differs("only some of its layers have a bias")
+        raise NotExpressible("it has dropout")
 
 
-def _dtype_of(host: nn.Module, layers: Mapping[str, HostLayer]) -> mx.Dtype:
+def _dtype_of(host: nn.Module, layers: Mapping[str, Matrix]) -> mx.Dtype:
     arrays = [a for name in layers for a in parameters_of(without_adapter(host[name])).values()]
     return next((array.dtype for array in arrays if array.dtype in _SIXTEEN_BITS), mx.float32)

@@ -108,7 +108,7 @@ def in_dtype(host, dtype):
 
 
 def without_bias(host):
-    del host.w2.bias
+    del host.w1.bias
     return host
 
 
@@ -136,7 +136,7 @@ NEAR_MISSES = {
     "sparsity": (lambda: gated(lambda g, u: top_half(silu(g)) * u), UNKNOWN),
     "a norm without weights": (
         lambda: gated(lambda g, u: mx.fast.rms_norm(silu(g) * u, None, 1e-5)),
-        UNKNOWN,
+        "a norm of its own",
     ),
     "a scaled input": (lambda: MLP(lambda m, x: swiglu(m, 2 * x)), "changes its input"),
     "a skip connection": (lambda: MLP(lambda m, x: x + swiglu(m, x)), "changes the result"),
@@ -177,7 +177,7 @@ NEAR_MISSES = {
     "a record of inputs": (lambda: MLP(remembering, seen=[]), "keeps state"),
     "a second argument": (lambda: CachedMLP(None), "more arguments: cache"),
     "a method": (lambda: HookedMLP(swiglu), "rely on its 'fuse'"),
-    "mixed biases": (lambda: without_bias(MLP(swiglu)), "only some"),
+    "mixed biases": (lambda: without_bias(MLP(swiglu)), "only one of gate and up"),
     "an unknown layer": (lambda: MLP(swiglu, w1=nn.Identity(), w3=nn.Identity()), "Identity"),
 }
 
@@ -238,6 +238,22 @@ def test_a_module_used_twice_stays_one_module():
     assert len(report.swapped) == 2
     assert first.hidden_size == 64
     assert first.parameters().keys() == host.parameters().keys()
+
+
+def test_a_last_layer_without_a_bias_is_kept_so():
+    host, x = MLP(swiglu), mx.random.normal((3, 32))
+    del host.w2.bias
+    (block,), _ = patched(host)
+    assert block is not host and (block.spec.bias, block.spec.out_bias) == (True, False)
+    assert_close(block(x), host(x))
+
+
+def test_ffns_without_a_class_of_their_own_are_accounted_for():
+    sequential = nn.Sequential(nn.Linear(32, 64), nn.GELU(), nn.Linear(64, 32))
+    _, report = patched(MLP(swiglu), sequential, nn.TransformerEncoderLayer(32, 2))
+    assert str(report).startswith("swapped 1 of 3 FFNs")
+    assert "in a list" in report.left["layers.1"]
+    assert "no module of its own (linear1, linear2)" in report.left["layers.2"]
 
 
 def test_the_report_groups_layers():

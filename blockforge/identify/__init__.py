@@ -1,0 +1,1 @@
+"""Finding out what a module that is not ours computes, for MLX and PyTorch alike."""

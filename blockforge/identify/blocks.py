@@ -1,0 +1,82 @@
+"""Our block for an identified module, with that module's weights."""
+
+from functools import cache
+from typing import Any
+
+from blockforge.backend import mx, nn, parameters_of, tree_unflatten
+from blockforge.errors import BlockforgeError
+from blockforge.factory import build
+from blockforge.identify.identifying import Identified
+from blockforge.identify.mlx_subject import as_expert_linear, is_switch_layer
+from blockforge.layouts.stored_tensor import StoredTensor
+from blockforge.nn.block import Block
+from blockforge.nn.layers import packing_of, without_adapter
+from blockforge.sources.arranging import from_stored
+from blockforge.spec import Packing
+
+
+def block_of(identified: Identified, module: Any) -> Block:
+    """A block in eval mode, with the module's weights in their own dtypes and packings."""
+    tensors = dict(identified.tensors)
+    packings: dict[str, Packing] = {}
+    if isinstance(module, nn.Module):
+        fetch = _mlx_arrays(module, tensors, packings)
+    else:
+        fetch = _torch_arrays(module)
+    weights = {}
+    for key, stored in tensors.items():
+        parts = list(map(fetch, stored.names))
+        array = from_stored(mx.stack(parts) if stored.per_expert else parts[0], stored)
+        mx.eval(array := mx.contiguous(array))
+        weights[key] = array
+    block = build(identified.spec.with_packings(packings))
+    block.update(tree_unflatten(weights))
+    block.eval()
+    return block
+
+
+def _torch_arrays(module: Any) -> Any:
+    from blockforge.identify.torch_subject import to_mlx
+
+    def fetch(name: str) -> mx.array:
+        path, _, last = name.rpartition(".")
+        if (tensor := getattr(module.get_submodule(path), last)).is_meta:
+            raise BlockforgeError(f"{name} is on the meta device, and has no values")
+        return to_mlx(tensor)
+
+    return fetch
+
+
+def _mlx_arrays(
+    module: nn.Module, tensors: dict[str, StoredTensor], packings: dict[str, Packing]
+) -> Any:
+    """Adds the scales of quantized layers to `tensors`, and their settings to `packings`."""
+    modules = dict(module.named_modules())
+
+    @cache
+    def layer_at(path: str) -> nn.Module:
+        layer = modules[path]
+        if without_adapter(layer) is not layer:
+            layer = layer.fuse(dequantize=True)
+        return as_expert_linear(layer) if is_switch_layer(layer) else layer
+
+    def fetch(name: str) -> mx.array:
+        path, _, last = name.rpartition(".")
+        array: mx.array = layer_at(path)[last] if path in modules else parameters_of(module)[name]
+        return array
+
+    for key, stored in list(tensors.items()):
+        role, _, tensor = key.rpartition(".")
+        paths = [name.rpartition(".")[0] for name in stored.names]
+        if tensor != "weight" or paths[0] not in modules:
+            continue
+        if len(found := {packing_of(layer_at(path)) for path in paths}) > 1:
+            raise BlockforgeError(f"the experts of {stored.names[0]} are not all quantized alike")
+        if packing := found.pop():
+            packings[role] = packing
+            for part in {"scales", "biases"} & layer_at(paths[0]).keys():
+                if layer_at(paths[0])[part] is not None:
+                    tensors[f"{role}.{part}"] = stored._replace(
+                        names=tuple(f"{p}.{part}" for p in paths)
+                    )
+    return fetch

@@ -1,0 +1,257 @@
+"""Finding the FFNs of a whole model, whichever framework it is written in."""
+
+import re
+import sys
+from collections.abc import Callable, Iterator
+from itertools import pairwise, permutations
+from typing import Any, NamedTuple
+
+from blockforge.backend import mx, nn
+from blockforge.config.parse import parse_spec
+from blockforge.errors import BlockforgeError
+from blockforge.identify.hidden import UNKNOWN, have_ffn_widths, plain_wirings
+from blockforge.identify.identifying import Identified, identify
+from blockforge.identify.mlx_subject import MLXModel
+from blockforge.identify.trials import (
+    Call,
+    Matrix,
+    NeedsMoreInputs,
+    NotExpressible,
+    grouped_shapes,
+    varied_values,
+)
+from blockforge.layouts.names import TensorNames, joined, start_of
+from blockforge.layouts.stored_tensor import StoredTensor
+from blockforge.nn.block import Block
+from blockforge.nn.residual import Residual
+from blockforge.spec.base import Shape
+
+# Names only say where to look. They never decide what a module computes.
+FFN_CLASS = re.compile(r"(MLP|FFN|FeedForward|SwitchGLU|ChannelMixing)(Block)?$", re.IGNORECASE)
+ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
+INLINE = "its projections are called by the layer around them, so it has no module of its own"
+_WATCHED_ROWS = 8
+
+
+class FoundFFN(NamedTuple):
+    path: str  # of the module or, for an FFN that is written inline, of the layer that holds it
+    identified: Identified | None  # with the names of the parameters from the model's root
+    reason: str | None = None  # why there is no spec for it
+
+
+def is_torch_module(value: object) -> bool:
+    """It imports nothing: whoever has such a module has imported PyTorch."""
+    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
+
+
+def view_of(model: Any) -> Any:
+    if isinstance(model, nn.Module):
+        return MLXModel(model)
+    if not is_torch_module(model):
+        raise BlockforgeError(f"expected an MLX or PyTorch model, not {type(model).__name__}")
+    from blockforge.identify.torch_subject import TorchModel
+
+    return TorchModel(model)
+
+
+def find_ffns(model: Any, run: Callable[[], Any] | None = None) -> list[FoundFFN]:
+    """Each FFN without its norms, and each whole mixture, in the model's order.
+
+    Those that are written inline in a layer are identified by watching `run()`, a forward pass.
+    """
+    view = view_of(model)
+    names = TensorNames(view.shapes)
+    found = list(_modules(view, names, "", model))
+    taken = {name for one in found for name in names.under(one.path)}
+    inline = {
+        layers[-1]: FoundFFN(common_path(layers), None, INLINE)
+        for layers in inline_layers(view.layers, taken)
+    }
+    if run is not None:
+        inline |= _watch(view, run, taken)
+    order = {path: index for index, path in enumerate(_paths(view, "", model))}
+    return sorted([*found, *inline.values()], key=lambda one: order.get(one.path, len(order)))
+
+
+def _paths(view: Any, path: str, module: Any) -> Iterator[str]:
+    yield path
+    for name, child in view.children(module):
+        yield from _paths(view, joined(path, name), child)
+
+
+def _modules(view: Any, names: TensorNames, path: str, module: Any) -> Iterator[FoundFFN]:
+    """The innermost FFNs under a module, but the whole of a mixture."""
+    if isinstance(module, Block) and not isinstance(module, Residual):
+        yield _own_block(path, module)
+        return
+    shapes = _shapes_under(view, names, path)
+    children = [(joined(path, name), child) for name, child in view.children(module)]
+    is_attention = ATTENTION.search(f"{path.rpartition('.')[2]} {type(module).__name__}")
+    is_lowest = _is_mixture(shapes) and not any(_holds_a_mixture(view, names, *c) for c in children)
+    mixture = _identified(view, path, module) if is_lowest else None
+    # A whole layer that holds a router and experts is no FFN.
+    if mixture and (mixture.identified or not any(map(ATTENTION.search, shapes))):
+        yield mixture
+        return
+    inner = [one for at, child in children for one in _modules(view, names, at, child)]
+    yield from inner
+    is_named = FFN_CLASS.search(type(module).__name__) and len(_matrices(shapes)) > 1
+    if not inner and not is_attention and (is_named or _has_ffn_shapes(shapes)):
+        yield from filter(None, [_identified(view, path, module)])
+
+
+def _identified(view: Any, path: str, module: Any) -> FoundFFN | None:
+    """None for a module that is no function of one input."""
+    try:
+        found = identify(view.subject(module))
+    except NeedsMoreInputs:
+        return None
+    except NotExpressible as reason:
+        return FoundFFN(path, None, str(reason))
+    is_bare_experts = found.spec.ffn_spec.type != "moe" and any(
+        len(view.shapes.get(joined(path, one.names[0]), ())) == 3 and not one.unit_axes
+        for one in found.tensors.values()
+    )
+    return None if is_bare_experts else FoundFFN(path, found.under(path))
+
+
+def _own_block(path: str, block: Block) -> FoundFFN:
+    try:
+        spec = block.spec.replace(dtype=None, quantization=None)
+    except BlockforgeError as reason:
+        return FoundFFN(path, None, str(reason))
+    tensors, layers = {}, [block.layer_path(role) for role in spec.projections()]
+    for key in spec.tensors():
+        role, _, name = key.rpartition(".")
+        layer = block.layer_path(role) if role in spec.projections() else role
+        half = int(role.endswith("up_proj")) if layers.count(layer) == 2 else None
+        tensors[key] = StoredTensor(
+            (f"{layer}.{name}",), half=half, axis=-1 if name == "bias" else -2
+        )
+    return FoundFFN(path, Identified(spec, tensors).under(path))
+
+
+def _shapes_under(view: Any, names: TensorNames, path: str) -> dict[str, Shape]:
+    return {name.removeprefix(start_of(path)): view.shapes[name] for name in names.under(path)}
+
+
+def _matrices(shapes: dict[str, Shape]) -> list[Shape]:
+    """Without the unit axes of a pointwise convolution."""
+    return [s[:2] if set(s[2:]) == {1} else s for s in shapes.values() if len(s) > 1]
+
+
+def _has_ffn_shapes(shapes: dict[str, Shape]) -> bool:
+    """Two or three matrices that can lead from one width to another and back."""
+    matrices = _matrices(shapes)
+    if len(matrices) not in (2, 3) or any(len(shape) != 2 for shape in matrices):
+        return False
+    for step in (1, -1):
+        layers = [Matrix("", shape[::step][0], shape[::step][1]) for shape in matrices]
+        for *inputs, last in permutations(layers):
+            if have_ffn_widths(inputs, last) and inputs[0].inputs == last.outputs:
+                return True
+    return False
+
+
+def _is_mixture(shapes: dict[str, Shape]) -> bool:
+    """Whether it has a stack of FFN matrices, and a matrix with a row for each of them."""
+    matrices = _matrices(
+        {k: s for k, s in grouped_shapes(shapes).items() if not k.endswith("bias")}
+    )
+    stacks = [shape for shape in matrices if len(shape) == 3]
+    routers = [shape for shape in matrices if len(shape) == 2]
+    flat = [
+        s
+        for s in routers
+        if routers.count(s) > 1
+        and any(s[0] % r[0] == 0 and s[0] > r[0] > 1 and s[1] == r[1] for r in routers)
+    ]
+    is_stacked = any(
+        count in r and set(r) & set(widths) for count, *widths in stacks for r in routers
+    )
+    return (2 <= len(stacks) <= 3 and is_stacked) or (len(flat) == 3 and len(matrices) == 4)
+
+
+def _holds_a_mixture(view: Any, names: TensorNames, path: str, module: Any) -> bool:
+    if isinstance(module, Block):
+        return module.requested_spec.ffn_spec.type == "moe"
+    if any(_holds_a_mixture(view, names, joined(path, n), c) for n, c in view.children(module)):
+        return True
+    return (
+        _is_mixture(_shapes_under(view, names, path))
+        and _identified(view, path, module) is not None
+    )
+
+
+def inline_layers(layers: dict[str, Matrix], taken: set[str]) -> Iterator[list[str]]:
+    """Neighbouring layers that widen and narrow as an FFN does, outside attention and `taken`."""
+    free = [p for p, one in layers.items() if one.name not in taken and not ATTENTION.search(p)]
+    used: set[str] = set()
+    for size in (3, 2):
+        for start in range(len(free) - size + 1):
+            paths = free[start : start + size]
+            if len({tuple(re.findall(r"\d+(?=\.)", path)) for path in paths}) > 1:
+                continue  # they belong to different layers of the model
+            for *inputs, last in permutations(paths) if size == 3 else [paths]:
+                first, output = layers[inputs[0]], layers[last]
+                is_ffn = have_ffn_widths([layers[p] for p in inputs], output)
+                if (
+                    is_ffn
+                    and output.inputs > first.inputs == output.outputs
+                    and used.isdisjoint(paths)
+                ):
+                    used.update(paths)
+                    yield [*inputs, last]
+
+
+def common_path(paths: list[str]) -> str:
+    parts = zip(*(path.split(".")[:-1] for path in paths), strict=False)
+    common = []
+    for names in parts:
+        if len(set(names)) > 1:
+            break
+        common.append(names[0])
+    return ".".join(common)
+
+
+def _watch(view: Any, run: Callable[[], Any], taken: set[str]) -> dict[str, FoundFFN]:
+    """The FFNs among the layers that a forward pass calls in a row, by their last layer."""
+    seen: list[tuple[Matrix, bool, Call]] = []  # with whether it had the last call's input
+    values, last_input = varied_values(), None
+
+    def stand_in(matrix: Matrix, x: Any, rows: mx.array) -> mx.array:
+        nonlocal last_input
+        result = values(matrix, (len(rows), matrix.outputs))
+        seen.append((matrix, x is last_input, Call(rows, None, result)))
+        last_input = x
+        return result
+
+    with view.watched(stand_in, _WATCHED_ROWS):
+        try:
+            run()
+        except Exception as error:  # the model's own code, which may raise anything
+            raise BlockforgeError(
+                f"the forward pass failed: {type(error).__name__}: {error}"
+            ) from error
+    found: dict[str, FoundFFN] = {}
+    for end, (before, (output, _, _)) in enumerate(pairwise(seen), 1):
+        window = seen[end - (2 if before[1] and end > 1 else 1) : end + 1]
+        calls = {matrix: call for matrix, _, call in window}
+        *inputs, _ = calls
+        paths = [matrix.name.removesuffix(".weight") for matrix in calls]
+        if not inputs or output.name in taken or any(map(ATTENTION.search, paths)):
+            continue
+        if (
+            paths[-1] in found
+            or not have_ffn_widths(inputs, output)
+            or inputs[0].inputs != output.outputs
+        ):
+            continue
+        wirings = (one for one in plain_wirings(inputs, output) if one.explains(calls))
+        if wiring := next(wirings, None):
+            biases = {matrix: matrix.bias for matrix in calls if matrix.bias}
+            identified = Identified(parse_spec(wiring.fields(biases)), wiring.tensors(biases))
+            found[paths[-1]] = FoundFFN(common_path(paths), identified)
+        elif output.inputs > output.outputs:
+            found[paths[-1]] = FoundFFN(common_path(paths), None, UNKNOWN)
+    return found

@@ -1,0 +1,172 @@
+"""From a module's behaviour to its spec, and to where its weights are among its parameters.
+
+Names and configs are not consulted: what counts is what the module does.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from blockforge.backend import dtype_name, mx
+from blockforge.config.parse import parse_spec
+from blockforge.errors import SpecError, listed
+from blockforge.identify.hidden import find_wiring
+from blockforge.identify.routing import Parts, find_routing
+from blockforge.identify.skips import bare_difference, find_skip
+from blockforge.identify.trials import Bench, Matrix, NotExpressible, Subject, Trial, varied_values
+from blockforge.layouts.names import joined
+from blockforge.layouts.stored_tensor import StoredTensor
+from blockforge.spec import ResidualSpec, Spec
+from blockforge.spec.base import under
+
+_POINTS = 2**14  # hidden values in a trial
+# From 64 rows on, mlx-lm sorts them by expert, and its layers no longer see the input as it came.
+_MOST_TOKENS = 30
+
+
+class Identified(NamedTuple):
+    spec: Spec  # with no dtype or quantization
+    tensors: dict[str, StoredTensor]  # by weight key, under the module's own parameter names
+
+    def under(self, path: str) -> "Identified":
+        """With the names as they are from a model that has the module at this path."""
+        tensors = {
+            key: one._replace(names=tuple(joined(path, name) for name in one.names))
+            for key, one in self.tensors.items()
+        }
+        return Identified(self.spec, tensors)
+
+
+def identify(
+    subject: Subject, in_training: bool = False, dtype: mx.Dtype = mx.float32
+) -> Identified:
+    """What a module computes in eval mode and float32. Raises NotExpressible if no spec does.
+
+    With `in_training` or a 16-bit `dtype`, a dense module must compute the same there too. Stacked
+    experts that are given their indices come out as the plain or gated spec of one expert.
+    """
+    bench = Bench(subject)
+    try:
+        if len({bool(matrix.experts) for matrix in bench.matrices}) > 1 or _raw_routers(bench):
+            found = _mixture(bench)
+        else:
+            found = _dense(bench, in_training, dtype)
+    except (NotExpressible, SpecError) as error:
+        reasons = filter(None, [str(error), _leftovers(bench)])
+        raise NotExpressible("; ".join(dict.fromkeys(reasons))) from None
+    if reason := _leftovers(bench):
+        raise NotExpressible(reason)
+    return found
+
+
+def _leftovers(bench: Bench) -> str | None:
+    """Such a weight may have no effect yet, like a scale of 1 that training will change."""
+    if not (names := bench.unexplained):
+        return None
+    if all(
+        len(shape) == 2 and name.endswith("weight")
+        for name, shape in names.items()
+        if not name.endswith("bias")
+    ) and any(name.endswith("weight") for name in names):
+        return (
+            f"it does not call each of its layers once: {listed(names, 3)} is never multiplied by"
+        )
+    return f"it has weights outside its linear layers: {listed(names, 3)}"
+
+
+def _varied_trial(bench: Bench, dtype: mx.Dtype = mx.float32, training: bool = False) -> Trial:
+    widest = max(matrix.inputs for matrix in bench.matrices)
+    tokens = 2 * min(max(_POINTS // widest // 2, 1), _MOST_TOKENS // 2)
+    return _with_all_calls(bench, bench.run(tokens, varied_values(dtype), training=training))
+
+
+def _with_all_calls(bench: Bench, trial: Trial) -> Trial:
+    if trial.calls.keys() != set(bench.matrices):
+        raise NotExpressible("it does not call each of its layers once")
+    return trial
+
+
+def _dense(bench: Bench, in_training: bool, dtype: mx.Dtype) -> Identified:
+    if not bench.matrices:
+        raise NotExpressible("it multiplies by none of its weights as they are")
+    first = _varied_trial(bench)
+    wiring = find_wiring(bench, bench.matrices, first.calls)
+    skip = find_skip(bench, wiring) if bare_difference(wiring, first) else None
+    trials = {
+        "for large or tiny values": first,
+        "for a single token": _with_all_calls(bench, bench.run(1, varied_values())),
+    }
+    if in_training:
+        trials["in training mode"] = _varied_trial(bench, training=True)
+    if dtype != mx.float32 and not (skip or wiring.norm):
+        trials[f"in {dtype_name(dtype)}"] = _varied_trial(bench, dtype)
+    for when, trial in trials.items():
+        if not skip and (difference := bare_difference(wiring, trial)):
+            raise NotExpressible(f"{difference} {when}")
+        if not wiring.explains(trial.calls) or (skip and not skip.explains(wiring, trial)):
+            raise NotExpressible(f"it computes something else {when}")
+    spec, tensors = parse_spec(wiring.fields(bench.biases)), wiring.tensors(bench.biases)
+    if skip is None:
+        return Identified(spec, tensors)
+    residual = ResidualSpec.checked({"type": "residual", "ffn": spec, **skip.fields()})
+    return Identified(residual, under("ffn", tensors) | skip.tensors())
+
+
+def _raw_routers(bench: Bench) -> list[str]:
+    """Weights of a router's shape that no stand-in has seen, as when MLX code multiplies by one."""
+    shapes = [(one.experts, bench.dim) for one in bench.matrices if one.experts]
+    return list(bench.vectors_like(*shapes))
+
+
+def _mixture(bench: Bench) -> Identified:
+    calls = _varied_trial(bench).calls
+    experts = find_wiring(bench, [one for one in bench.matrices if one.experts], calls)
+    count, error = experts.output.experts, NotExpressible("it has experts, but no plain router")
+    for router, gate, rest in _roles_of_others(bench, count):
+        try:
+            shared = find_wiring(bench, rest, calls) if rest else None
+            bias = next(iter(bench.vectors_like((count,), (1, count))), None)
+            return _routed(bench, Parts(experts, router, shared, gate, bias))
+        except NotExpressible as reason:
+            error = reason
+    raise error
+
+
+def _roles_of_others(
+    bench: Bench, count: int
+) -> Iterator[tuple[Matrix | str, Matrix | None, Sequence[Matrix]]]:
+    """Each choice of a router, with the shared FFN's gate and the shared FFN's matrices."""
+    single = [one for one in bench.matrices if not one.experts]
+    layers = [one for one in single if (one.inputs, one.outputs) == (bench.dim, count)]
+    routers: list[Matrix | str] = [*layers, *_raw_routers(bench)]
+    for router in routers:
+        gate = next((one for one in single if one.outputs == 1 and one != router), None)
+        yield router, gate, [one for one in single if one not in (router, gate)]
+
+
+def _routed(bench: Bench, parts: Parts) -> Identified:
+    experts, router, shared, gate, bias = parts
+    biases = bench.biases
+    if gate in biases:
+        raise NotExpressible("the gate of its shared FFN has a bias")
+    fields = {
+        "type": "moe",
+        "num_experts": experts.output.experts,
+        "expert": parse_spec(experts.fields(biases)),
+        "shared": shared and parse_spec(shared.fields(biases)),
+        "shared_gate": gate is not None,
+        "router_bias": router in biases,
+    }
+    spec = find_routing(bench, parts, fields)
+    tensors = under("experts", experts.tensors(biases))
+    tensors |= under("shared", shared.tensors(biases) if shared else {})
+    if isinstance(router, str):
+        tensors["router.weight"] = StoredTensor((router,))
+    for path, matrix in {"router": router, "shared_gate": gate}.items():
+        if isinstance(matrix, Matrix):
+            names = {"weight": matrix.name, "bias": biases.get(matrix)}
+            tensors |= {f"{path}.{key}": matrix.stored(n) for key, n in names.items() if n}
+    if bias:
+        is_row = len(bench.subject.shapes[bias]) == 2
+        tensors["router.selection_bias"] = StoredTensor((bias,), is_row=is_row)
+    bench.explain(name for name in (router, bias) if isinstance(name, str))
+    return Identified(spec, tensors)

@@ -1,0 +1,141 @@
+"""What a module does around its FFN: norms and a skip connection."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from blockforge.backend import mx
+from blockforge.identify.hidden import Wiring
+from blockforge.identify.norms import (
+    TOLERANCE,
+    FoundNorm,
+    Rows,
+    as_rows,
+    find_norm,
+    rows_agree,
+    shortest,
+)
+from blockforge.identify.trials import (
+    SCALED_TOKENS,
+    Bench,
+    Matrix,
+    NotExpressible,
+    Trial,
+    are_same,
+    moderate_values,
+    scaled_values,
+)
+from blockforge.layouts.stored_tensor import StoredTensor
+from blockforge.spec.base import Shape
+
+CHANGED_INPUT = "it changes its input before the first layer"
+CHANGED_RESULT = "it changes the result of its last layer"
+
+
+class Skip(NamedTuple):
+    """The parts of a residual block around its FFN."""
+
+    placement: str
+    scale: float
+    before: FoundNorm | None = None  # the norm before the FFN
+    after: FoundNorm | None = None  # the norm after it, or after the sum
+
+    @property
+    def norms(self) -> list[FoundNorm]:
+        return [norm for norm in (self.before, self.after) if norm]
+
+    def explains(self, wiring: Wiring, trial: Trial) -> bool:
+        x, y = as_rows(trial.x), as_rows(trial.result)
+        given, branch = (as_rows(a) for a in _around(wiring, trial))
+        if not (rows_agree(self.before(x), given) if self.before else np.array_equal(x, given)):
+            return False
+        if self.after and self.placement == "post":
+            return rows_agree(self.after(x + self.scale * branch), y)
+        branch = self.scale * (self.after(branch) if self.after else branch)
+        size = np.abs(branch).max(axis=-1, keepdims=True) if self.after else np.abs(branch)
+        return bool((np.abs(x + branch - y) <= TOLERANCE / 3 * (np.abs(x) + size)).all())
+
+    def fields(self) -> dict[str, Any]:
+        if len({norm.spec for norm in self.norms}) > 1:
+            raise NotExpressible("its two norms are not of one kind")
+        return {"norm": self.norms[0].spec, "placement": self.placement, "scale": self.scale}
+
+    def tensors(self) -> dict[str, StoredTensor]:
+        paths = zip(("norm", "out_norm"), self.norms, strict=False)
+        return {key: one for path, norm in paths for key, one in norm.tensors(path).items()}
+
+
+def _around(wiring: Wiring, trial: Trial) -> tuple[mx.array, mx.array]:
+    """The FFN's own input and result."""
+    return trial.calls[wiring.inputs[0]].x, trial.calls[wiring.output].result
+
+
+def bare_difference(wiring: Wiring, trial: Trial) -> str | None:
+    """None if the module does nothing before its first layers or after its last."""
+    if not all(are_same(trial.calls[matrix].x, trial.x) for matrix in wiring.inputs):
+        return CHANGED_INPUT
+    return None if are_same(trial.result, _around(wiring, trial)[1]) else CHANGED_RESULT
+
+
+def find_skip(bench: Bench, wiring: Wiring) -> Skip:
+    """For a module that does something around its FFN."""
+    trial = bench.run(SCALED_TOKENS, scaled_values())
+    given, branch = _around(wiring, trial)
+    before = None
+    if not are_same(given, trial.x):
+        before = find_norm(as_rows(trial.x), as_rows(given), bench.vectors_like((bench.dim,)))
+        if before is None:
+            raise NotExpressible(CHANGED_INPUT)
+        bench.explain(before.names.values())
+        if are_same(trial.result, branch):
+            raise NotExpressible("it has a norm before the FFN, but no skip connection")
+    if not trial.result.shape == trial.x.shape == branch.shape:
+        raise NotExpressible(CHANGED_RESULT)
+    with np.errstate(all="ignore"):
+        skip = next(
+            (one for one in _skips(bench, wiring, before) if one and one.explains(wiring, trial)),
+            None,
+        )
+    if skip is None:
+        raise NotExpressible(CHANGED_RESULT)
+    if not skip.norms:
+        raise NotExpressible(f"{CHANGED_RESULT}: it has a skip connection, but no norm")
+    bench.explain(skip.after.names.values() if skip.after else ())
+    return skip
+
+
+def _skips(bench: Bench, wiring: Wiring, before: FoundNorm | None) -> list[Skip | None]:
+    """Each placement, fitted to trials in which the input, or else the FFN's result, is zero."""
+    vectors = bench.vectors_like((bench.dim,))
+    trial = _with_zeros(bench, None)
+    branch, y = as_rows(_around(wiring, trial)[1]), as_rows(trial.result)
+    measured = float((y[-1] * branch[-1]).sum() / np.square(branch[-1]).sum())
+    if scale := shortest(measured, lambda scale: rows_agree(scale * branch, y, TOLERANCE / 10)):
+        return [Skip("pre", scale, before)]
+    after = find_norm(branch, y, vectors, may_have_gain=True)
+    on_branch = after and Skip("sandwich" if before else "output", after.gain, before, after)
+    trial = _with_zeros(bench, wiring.output)
+    after = None if before else find_norm(as_rows(trial.x), as_rows(trial.result), vectors)
+    return [on_branch, after and _post(bench, wiring, after)]
+
+
+def _with_zeros(bench: Bench, zero: Matrix | None) -> Trial:
+    others = scaled_values()
+
+    def values(matrix: Matrix | None, shape: Shape) -> mx.array:
+        return mx.zeros(shape) if matrix == zero else others(matrix, shape)
+
+    return bench.run(SCALED_TOKENS, values)
+
+
+def _post(bench: Bench, wiring: Wiring, norm: FoundNorm) -> Skip | None:
+    """Undoing the norm's weights leaves a multiple of `x + scale * branch`, plus a constant."""
+    trial = bench.run(2, moderate_values())
+    x, branch, y = (as_rows(a)[0] for a in (trial.x, _around(wiring, trial)[1], trial.result))
+    arrays = {key: as_rows(array) for key, array in norm.module.parameters().items()}
+    normed: Rows = (y - arrays.get("bias", 0)) / (arrays.get("weight", 1) + norm.spec.offset)
+    of_x, of_branch, _ = np.linalg.lstsq(np.stack([x, branch, np.ones_like(x)], 1), normed)[0]
+    scale = shortest(
+        of_branch / of_x, lambda s: Skip("post", s, None, norm).explains(wiring, trial)
+    )
+    return None if scale is None else Skip("post", scale, None, norm)
