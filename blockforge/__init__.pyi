@@ -1,6 +1,5 @@
 # The public names. `__init__.py` reads this file too, and imports each name on first use.
 
-from .checkpoint.blocks import load_blocks as load_blocks
 from .checkpoint.loading import load as load
 from .checkpoint.loading import load_weights as load_weights
 from .checkpoint.sanitizing import sanitize as sanitize
@@ -21,6 +20,7 @@ from .patching.swapping import patch as patch
 from .presets import list_presets as list_presets
 from .pretrained import from_pretrained as from_pretrained
 from .sharding.splitting import shard as shard
+from .upstream.blocks import load_blocks as load_blocks
 from .verification.verdict import verify as verify
 
 __version__: str
