@@ -12,7 +12,6 @@ from blockforge.backend import dtype_name, mx
 from blockforge.errors import BlockforgeError, listed
 from blockforge.sources.headers import FLOATS, read_header
 from blockforge.sources.tensor_file import TensorFile
-from blockforge.spec import Spec
 
 Floats = NDArray[np.float32]
 Flags = NDArray[np.bool_]
@@ -53,15 +52,16 @@ class Capture(NamedTuple):
     was_widened: bool  # stored in a wider dtype than it was computed in
 
     @classmethod
-    def of(cls, spec: Spec, x: Any, expected: Any) -> Self:
-        x, expected = _array(x, "input"), _array(expected, "output")
-        if x.ndim == 0 or x.shape[-1] != spec.dim:
+    def of(cls, x: mx.array, expected: Any, result_shape: tuple[int, ...]) -> Self:
+        expected = as_array(expected, "output")
+        if expected.shape != result_shape:
             raise BlockforgeError(
-                f"the input has shape {x.shape}; its last axis must be {spec.dim}"
+                f"the output has shape {expected.shape}, but for this input the block gives "
+                f"{result_shape}"
             )
-        if expected.shape != (shape := (*x.shape[:-1], spec.dim_out)):
+        if x.shape[:-1] != expected.shape[:-1]:
             raise BlockforgeError(
-                f"the output has shape {expected.shape}, but for this input the block gives {shape}"
+                f"an input of shape {x.shape} and its output differ in their tokens"
             )
         if x.size == 0:
             raise BlockforgeError("the capture has no tokens, so it proves nothing")
@@ -152,7 +152,7 @@ def _scales(y: Floats) -> Floats:
     return scales
 
 
-def _array(value: Any, role: str) -> mx.array:
+def as_array(value: Any, role: str) -> mx.array:
     """From MLX, NumPy, PyTorch or nested lists."""
     try:
         return value if isinstance(value, mx.array) else mx.array(value)

@@ -1,33 +1,46 @@
 """Whether a block computes what upstream computes and, if not, what would make it."""
 
+from collections.abc import Callable
 from functools import partial
 from math import inf, isfinite
 from typing import Any
 
 import numpy as np
 
-from blockforge.backend import dtype_name, mx, parameters_of
+from blockforge.backend import dtype_name, mx, nn, parameters_of
 from blockforge.errors import BlockforgeError, listed
+from blockforge.identify.finding import is_torch_module
 from blockforge.nn.block import Block
 from blockforge.nn.finite import is_finite
 from blockforge.nn.requirements import require_block, require_own_layers
 from blockforge.plain_mlx.copies import with_parameters
 from blockforge.spec import ResidualSpec
 from blockforge.verification import notes
-from blockforge.verification.capture import PRECISIONS, Capture, Floats, Precision, as_rows
+from blockforge.verification.capture import (
+    PRECISIONS,
+    Capture,
+    Floats,
+    Precision,
+    as_array,
+    as_rows,
+)
+from blockforge.verification.foreign import equivalent_of, run_in_float32
 from blockforge.verification.report import Match, Report
 from blockforge.verification.runner import VariantRunner
 from blockforge.verification.search import MOST_TIED, Search
 
 
-def verify(block: Block, x: Any, expected: Any, *, exact: Block | None = None) -> Report:
-    """Compare a block with upstream's output for one input, and name what differs.
+def verify(
+    block: Callable[[mx.array], Any], x: Any, expected: Any, *, exact: Block | None = None
+) -> Report:
+    """Compare a block, module or function with upstream's output, and name what differs.
 
-    The block runs in float32 and in eval mode, so that the only rounding is the capture's. It is
-    left as it was.
+    A block or module runs in float32 and in eval mode, so that the only rounding is the capture's.
+    It is left as it was.
 
     Args:
-        block: The block to check.
+        block: One of our blocks, or any MLX module, whatever its layers are called. A plain
+            function gets the verdict without a cause.
         x: The input that upstream was given, as an MLX, NumPy or PyTorch array.
         expected: Upstream's output for it.
         exact: If the block's `dtype` or `quantization` has rounded its weights, the same block
@@ -43,15 +56,66 @@ def verify(block: Block, x: Any, expected: Any, *, exact: Block | None = None) -
         >>> report = bf.verify(ffn, io["input"], io["output"])
         >>> assert report, report
     """
-    require_block(block, "verify")
+    if not callable(block) or is_torch_module(block):
+        raise BlockforgeError(
+            f"cannot verify a {type(block).__name__}: it is no MLX module or function"
+        )
     # A GPU may round float32 products to TF32.
     with mx.stream(mx.cpu):
-        capture = Capture.of(block.weights_spec, x, expected)
+        x = as_array(x, "input")
+        if not isinstance(block, Block):
+            return _verify_foreign(block, x, expected)
+        spec = block.weights_spec
+        if x.ndim == 0 or x.shape[-1] != spec.dim:
+            raise BlockforgeError(
+                f"the input has shape {x.shape}; its last axis must be {spec.dim}"
+            )
+        capture = Capture.of(x, expected, (*x.shape[:-1], spec.dim_out or 0))
         report = _in_likeliest_precision(block, capture)
         if exact is None:
             return report
         require_block(exact, "verify against")
         return _with_exact_weights(report, block, exact, capture)
+
+
+def _verify_foreign(function: Callable[..., Any], x: mx.array, expected: Any) -> Report:
+    result = run_in_float32(function, x)
+    capture, output = Capture.of(x, expected, result.shape), as_rows(result)
+    own = next((one for one in PRECISIONS if one.name == dtype_name(result.dtype)), PRECISIONS[-1])
+    if is_coarser := own.tolerance > capture.tolerance:
+        capture = capture._replace(precision=own)
+    try:
+        equivalent = equivalent_of(function) if isinstance(function, nn.Module) else None
+        why = []
+    except BlockforgeError as error:
+        equivalent, why = (
+            None,
+            [f"no variants were tried, as no spec expresses this module: {error}"],
+        )
+    if equivalent:
+        report = _report(equivalent.block, capture, output)
+        if report.matches and equivalent.layers:
+            names = ", ".join(f"{role} is {name}" for role, name in equivalent.layers.items())
+            report.notes.append(f"in this module, {names}")
+    else:
+        report = _blank_report(capture)
+        _verdict_alone(report, capture, output, why)
+    if is_coarser:
+        report.notes.append(f"its own result is {own.name}, so it is judged no closer than that")
+    return report
+
+
+def _blank_report(capture: Capture) -> Report:
+    report = Report(False, inf, capture.tolerance, capture.precision.name, len(capture.x))
+    if capture.was_widened:
+        report.notes.append(f"the output was computed in {report.dtype}, and widened later")
+    return report
+
+
+def _verdict_alone(report: Report, capture: Capture, output: Floats, why: list[str]) -> None:
+    report.error = float(capture.token_errors(output).max())
+    report.passed = report.error <= capture.tolerance
+    report.notes += [] if report.passed else why
 
 
 def _in_likeliest_precision(block: Block, capture: Capture) -> Report:
@@ -97,11 +161,9 @@ def _with_exact_weights(report: Report, block: Block, exact: Block, capture: Cap
     return report
 
 
-def _report(block: Block, capture: Capture) -> Report:
-    report = Report(False, inf, capture.tolerance, capture.precision.name, len(capture.x))
-    if capture.was_widened:
-        report.notes.append(f"the output was computed in {report.dtype}, and widened later")
-    weights = parameters_of(block)
+def _report(block: Block, capture: Capture, output: Floats | None = None) -> Report:
+    """`output` is that of a module which the block stands for."""
+    report, weights = _blank_report(capture), parameters_of(block)
     if not (np.isfinite(capture.x).all() and np.isfinite(capture.y).all()):
         report.notes.append("the capture holds NaN or inf; capture again in float32")
     elif broken := [name for name, array in weights.items() if not is_finite(array, name)]:
@@ -109,7 +171,8 @@ def _report(block: Block, capture: Capture) -> Report:
     else:
         copy = with_parameters(block, {})
         copy.eval()
-        _judge(copy, _by_branch(copy, capture), report)
+        output = as_rows(copy(mx.array(capture.x))) if output is None else output
+        _judge(copy, _by_branch(copy, capture), output, report)
     return report
 
 
@@ -123,14 +186,11 @@ def _by_branch(block: Block, capture: Capture) -> Capture:
     return capture.without(skip, is_normed=is_post)
 
 
-def _judge(block: Block, capture: Capture, report: Report) -> None:
-    output = as_rows(block(mx.array(capture.x)))
+def _judge(block: Block, capture: Capture, output: Floats, report: Report) -> None:
     try:
         runner = _runner_for(block, capture, output)
     except BlockforgeError as error:
-        report.error = float(capture.token_errors(output).max())
-        report.passed = report.error <= capture.tolerance
-        report.notes += [] if report.passed else [str(error)]
+        _verdict_alone(report, capture, output, [str(error)])
     else:
         _search(runner, capture, output, report)
     if isfinite(report.error) and _overflows_float16(block, capture):
