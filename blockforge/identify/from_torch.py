@@ -44,9 +44,12 @@ def from_torch(module: Any) -> Block:
     from blockforge.identify.torch_subject import TorchSubject
 
     try:
-        block = block_of(identify(TorchSubject(module)), module)
+        identified = identify(TorchSubject(module))
+        # Before the block is made, so that it and the module's float32 copy are never both held.
+        x, results = _run_module(module, identified.spec.require_dim())
+        block = _with_out_dtype(block_of(identified, module))
         with mx.stream(mx.cpu):  # a GPU may round float32 products to TF32
-            _prove(_with_out_dtype(block), module)
+            _prove(block, x, results)
     except NotExpressible as reason:
         raise NotExpressible(f"no spec expresses this {type(module).__name__}: {reason}") from None
     return block
@@ -62,12 +65,13 @@ def _with_out_dtype(block: Block) -> Block:
     return block
 
 
-def _prove(block: Block, module: Any) -> None:
+def _run_module(module: Any, dim: int) -> tuple[mx.array, Rows]:
+    """Some tokens, and the module's float32 results for them and for each nudged copy of them."""
     from blockforge.identify.torch_subject import call, to_mlx, to_torch, twin_of, weights_of
 
-    if broken := [key for key, array in block.weights().items() if not is_finite(array, key)]:
-        raise BlockforgeError(f"the module's weights hold NaN or inf: {listed(broken)}")
-    random, dim = np.random.default_rng(0), block.spec.require_dim()
+    if any(tensor.is_meta for tensor in weights_of(module).values()):
+        raise BlockforgeError("the module is on the meta device, and has no weights to read")
+    random = np.random.default_rng(0)
     x = random.normal(size=(len(_SIZES), dim)) * _SIZES
     nudged = [x * (1 + 2.0**-23 * random.choice([-1, 1], x.shape)) for _ in range(_NUDGES)]
     inputs = mx.array(np.stack([x, *nudged]).astype(np.float32))
@@ -76,16 +80,18 @@ def _prove(block: Block, module: Any) -> None:
         result = call(twin, to_torch(inputs))
     except NotExpressible:  # it takes no batch axis
         result = call(twin, to_torch(inputs.flatten(0, 1)))
-    del twin
-    theirs, *others = as_rows(to_mlx(result)).reshape(1 + _NUDGES, len(x), -1)
+    return inputs[0], as_rows(to_mlx(result)).reshape(1 + _NUDGES, len(x), -1)
+
+
+def _prove(block: Block, x: mx.array, results: Rows) -> None:
+    if broken := [key for key, array in block.weights().items() if not is_finite(array, key)]:
+        raise BlockforgeError(f"the module's weights hold NaN or inf: {listed(broken)}")
+    theirs, *others = results
     # A saturated activation or a softmax magnifies the rounding of a huge input.
     noise = np.abs(np.stack(others) - theirs).max(axis=(0, -1))
-    errors, sizes = (
-        np.abs(as_rows(block(inputs[0])) - theirs).max(axis=-1),
-        np.abs(theirs).max(axis=-1),
-    )
+    errors, sizes = np.abs(as_rows(block(x)) - theirs).max(axis=-1), np.abs(theirs).max(axis=-1)
     is_right = errors <= TOLERANCE * sizes + 8 * noise
-    if not (is_right | _is_tied(block, inputs[0])).all() or is_right.mean() < 1 / 3:
+    if not (is_right | _is_tied(block, x)).all() or is_right.mean() < 1 / 3:
         relative = np.where(is_right, 0, errors / (sizes + 1e-30))
         worst = int(np.argmax(relative))
         raise NotExpressible(
