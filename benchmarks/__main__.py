@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import dense, interfaces, models, report, startup, whole_model
+from benchmarks import audit, dense, interfaces, models, report, startup, whole_model
 from benchmarks.harness import Point, Row
 
 SECTIONS = {
@@ -20,6 +20,7 @@ SECTIONS = {
         startup.first_call,
         interfaces.interfaces,
         whole_model.whole_model,
+        audit.audit,
     )
 }
 

@@ -1,5 +1,6 @@
 # The public names. `__init__.py` reads this file too, and imports each name on first use.
 
+from .auditing.whole_model import audit as audit
 from .checkpoint.loading import load as load
 from .checkpoint.loading import load_weights as load_weights
 from .checkpoint.sanitizing import sanitize as sanitize

@@ -29,8 +29,10 @@ def disagreements(model: OpenModel, spec: Spec, prefix: str) -> list[Problem]:
         ours, theirs, path = spec.ffn_spec, theirs.ffn_spec, ("ffn",) * bool(spec.norm_names)
     where = f" for {prefix}" if prefix else ""
     return [
-        Problem(at, CONFIG_RULE, f"is {_text(mine)}, but {source} gives {_text(other)}{where}")
-        for at, mine, other in _differences(ours, theirs, path)
+        Problem(
+            at, CONFIG_RULE, f"is {value_text(mine)}, but {source} gives {value_text(other)}{where}"
+        )
+        for at, mine, other in spec_differences(ours, theirs, path)
     ]
 
 
@@ -45,14 +47,19 @@ def _described_spec(model: OpenModel, prefix: str, residual: bool) -> Spec | Non
     return None
 
 
-def _differences(ours: Any, theirs: Any, path: KeyPath) -> Iterator[tuple[KeyPath, Any, Any]]:
+def spec_differences(
+    ours: Any, theirs: Any, path: KeyPath = ()
+) -> Iterator[tuple[KeyPath, Any, Any]]:
+    """Each field in which two specs' formulas differ, with both values."""
     if isinstance(ours, BlockSpec) and isinstance(theirs, BlockSpec) and ours.type != theirs.type:
         yield (*path, "type"), ours.type, theirs.type
     elif type(ours) is type(theirs) and hasattr(ours, "field_names"):
         for name in type(ours).model_fields:
             if name not in _NOT_COMPARED:
                 field = name.removeprefix("stated_")
-                yield from _differences(_value(ours, field), _value(theirs, field), (*path, field))
+                yield from spec_differences(
+                    _value(ours, field), _value(theirs, field), (*path, field)
+                )
     elif isinstance(ours, float) and isinstance(theirs, float):
         if not isclose(ours, theirs, rel_tol=1e-5):  # people round a scale such as 1.4 / sqrt(62)
             yield path, ours, theirs
@@ -66,7 +73,7 @@ def _value(spec: Any, field: str) -> Any:
     return None if is_groups and value.count == value.top_k else value  # every group is open
 
 
-def _text(value: Any) -> str:
+def value_text(value: Any) -> str:
     if value is None:
         return "none"
     return json.dumps(value.model_dump() if hasattr(value, "model_dump") else value).replace(

@@ -24,6 +24,7 @@ COMMANDS = {
     "run": ("run", "build a block and run it"),
     "import": ("import_model", "print the spec of a released model's FFN"),
     "verify": ("verify", "compare a block with an output captured from upstream"),
+    "audit": ("audit", "check every FFN of an MLX port against upstream"),
     "schema": ("schema", "print the JSON Schema, for editors"),
 }
 _EXAMPLES = """\

@@ -1,0 +1,1 @@
+"""`audit`: every FFN of a port against upstream's."""
