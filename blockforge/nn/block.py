@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import cast
+from weakref import WeakValueDictionary
 
 from blockforge.backend import dtype_name, mx, nn, parameters_of, tree_unflatten
 from blockforge.errors import BlockforgeError, shown
@@ -12,14 +13,16 @@ from blockforge.nn.layers import Router, packing_of, redraw, without_adapter
 from blockforge.plain_mlx.tracing import in_transform
 from blockforge.spec import Packing, Spec
 
-_FLOATS = (mx.float32, mx.bfloat16, mx.float16)
+_WIDE_RANGE = (mx.float32, mx.bfloat16)
+_FLOATS = (*_WIDE_RANGE, mx.float16)
+# The first weight of each float16 block that has been checked, by id. A cast replaces that weight.
+_checked_weights: WeakValueDictionary[int, mx.array] = WeakValueDictionary()
 
 
 class Block(nn.Module):
     """The base of plain, gated, moe and residual blocks."""
 
     _declared: Spec
-    _has_checked_float16 = False
 
     def __call__(self, x: mx.array) -> mx.array:
         raise NotImplementedError
@@ -153,28 +156,30 @@ class Block(nn.Module):
         dim = self._declared.dim
         if not isinstance(x, mx.array):
             raise BlockforgeError(f"the input must be an mx.array, not {type(x).__name__}")
-        if x.ndim == 0 or x.shape[-1] != dim:
+        if x.shape[-1:] != (dim,):
             raise BlockforgeError(f"the input has shape {x.shape}; its last axis must be {dim}")
-        layer = self.first_layer()
+        layer = without_adapter(self.first_layer())
         weight = layer.get("biases" if "scales" in layer else "weight")
-        if weight is not None and weight.dtype not in (mx.float32, mx.bfloat16):
-            self._check_cast(weight.dtype)
+        if weight is None:  # some modes of quantization store integers alone
+            weight = layer.get("bias")
+        if weight is not None and weight.dtype not in _WIDE_RANGE:
+            self._check_cast(weight)
         if x.dtype in _FLOATS or x.dtype == mx.float64:
             return x
         if x.dtype == mx.complex64:
             raise BlockforgeError("the input is complex; a block takes real numbers")
         return x.astype(mx.float32)
 
-    def _check_cast(self, dtype: mx.Dtype) -> None:
+    def _check_cast(self, weight: mx.array) -> None:
         """A parent module casts our weights without telling us, so the next call looks at them."""
-        if not mx.issubdtype(dtype, mx.floating):
+        if not mx.issubdtype(weight.dtype, mx.floating):
             raise BlockforgeError(
-                f"the weights were cast to {dtype_name(dtype)}, which has lost their values; "
+                f"the weights were cast to {dtype_name(weight.dtype)}, which lost their values; "
                 "load them again, and for integer weights use nn.quantize"
             )
-        if not self._has_checked_float16 and not in_transform():
+        if id(weight) not in _checked_weights and not in_transform():
             require_no_overflow(parameters_of(self))
-            self._has_checked_float16 = True
+            _checked_weights[id(weight)] = weight
 
     def _in_current_dtype(self, spec: Spec) -> Spec:
         dtypes = {name: a.dtype for name, a in parameters_of(self).items() if a.dtype in _FLOATS}
