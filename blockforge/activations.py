@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 class Activation(NamedTuple):
     formula: Callable[[Any, Any], Any]  # of `f` and x
     other_names: str = ""
+    has_steps_to_fuse: bool = True
 
 
 def _gelu_tanh(f: Any, x: Any) -> Any:
@@ -41,7 +42,7 @@ ACTIVATIONS = {
     ),
     "quick_gelu": Activation(lambda f, x: x * f.sigmoid(1.702 * x), "gelu_fast_approx quickgelu"),
     "silu": Activation(lambda f, x: x * f.sigmoid(x), "swish"),
-    "relu": Activation(lambda f, x: f.maximum(x, 0)),
+    "relu": Activation(lambda f, x: f.maximum(x, 0), has_steps_to_fuse=False),
     "relu2": Activation(
         lambda f, x: f.maximum(x, 0) * f.maximum(x, 0), "relu_squared squared_relu"
     ),
@@ -49,9 +50,9 @@ ACTIVATIONS = {
     "leaky_relu": Activation(lambda f, x: f.maximum(x, 0.01 * x), "leakyrelu"),
     "hardswish": Activation(lambda f, x: x * (_relu6(f, x + 3) / 6), "hard_swish hard_silu hswish"),
     "mish": Activation(_mish),
-    "sigmoid": Activation(lambda f, x: f.sigmoid(x)),
-    "tanh": Activation(lambda f, x: f.tanh(x)),
-    "identity": Activation(lambda f, x: x, "linear"),
+    "sigmoid": Activation(lambda f, x: f.sigmoid(x), has_steps_to_fuse=False),
+    "tanh": Activation(lambda f, x: f.tanh(x), has_steps_to_fuse=False),
+    "identity": Activation(lambda f, x: x, "linear", has_steps_to_fuse=False),
 }
 SPELLINGS = {
     spelling: name

@@ -8,7 +8,9 @@ from threading import current_thread, main_thread
 from typing import Any, Protocol, TypeVar
 
 from blockforge.backend import mx, nn
-from blockforge.cpu.choice import KERNEL_LAYERS, kernel_call, outer_input
+from blockforge.cpu import choice
+from blockforge.cpu.choice import KERNEL_LAYERS, outer_input
+from blockforge.plain_mlx import parts
 from blockforge.plain_mlx.parts import in_parts, in_recomputed_parts, parts_of
 from blockforge.plain_mlx.primitives import run_formula
 from blockforge.plain_mlx.tracing import in_transform
@@ -45,26 +47,33 @@ def run(
     formula: Formula,
     layers: Sequence[nn.Module],
     x: mx.array,
-    experts: mx.array | None = None,
+    experts: mx.array | None,
+    weights_per_input: int,
     hidden_width: int = 0,
 ) -> mx.array:
     """The formula's result. With `experts`, the layers are stacks, and x has a row for each entry.
 
-    `hidden_width` is how many values a token has between the layers.
+    `weights_per_input` is the number of weights that a token meets, divided by its width.
+    `hidden_width` is how many values it has between the layers.
     """
-    call = kernel_call(formula, layers, x, experts)
-    if (decisions := _dry_run.get()) is not None:
+    products, decisions = x.size * weights_per_input, _dry_run.get()
+    # Python takes much of a tiny call's time, so it skips the questions that it would fail anyway.
+    is_tiny = products < choice.FEWEST_PRODUCTS and products < parts.ON_CPU.fewest_hidden_bytes
+    if is_tiny and decisions is None:
+        return run_formula(formula, layers, x, experts)
+    call = choice.kernel_call(formula, layers, x, experts, products)
+    if decisions is not None:
         decisions.append((owner, call if isinstance(call, str) else None))
     elif not isinstance(call, str):
         return call()
-    elif parts := parts_of(x, hidden_width * x.itemsize):
+    elif slices := parts_of(x, hidden_width * x.itemsize):
 
         def one_part(layers: Sequence[nn.Module], rows: mx.array, part: slice) -> mx.array:
             return run_formula(formula, layers, rows, None if experts is None else experts[part])
 
         if formula.opaque_step:  # a second run might not give the same values
-            return in_parts(partial(one_part, layers), x, parts)
-        return in_recomputed_parts(one_part, layers, x, parts)
+            return in_parts(partial(one_part, layers), x, slices)
+        return in_recomputed_parts(one_part, layers, x, slices)
     return run_formula(formula, layers, x, experts)
 
 
@@ -84,13 +93,13 @@ def run_mixture(
 ) -> mx.array:
     """`mix(x)`, for a function that sends each token to `top_k` experts."""
     # Each token is held `top_k` times over, going into the experts and coming out.
-    parts = parts_of(x, 2 * top_k * x.shape[-1] * x.itemsize, spread=num_experts // top_k)
-    if parts is None or in_transform():  # a gradient needs those copies anyway
+    slices = parts_of(x, 2 * top_k * x.shape[-1] * x.itemsize, spread=num_experts // top_k)
+    if slices is None or in_transform():  # a gradient needs those copies anyway
         return run_steps(mix, x)
     if _dry_run.get() is not None:  # the other parts would go the same way
-        y = mix(x.reshape(-1, x.shape[-1])[parts[0]])
+        y = mix(x.reshape(-1, x.shape[-1])[slices[0]])
         return mx.zeros((*x.shape[:-1], y.shape[-1]), y.dtype)
-    return in_parts(lambda rows, _: mix(rows), x, parts)
+    return in_parts(lambda rows, _: mix(rows), x, slices)
 
 
 @contextmanager

@@ -43,9 +43,7 @@ class MapNode(dict[str, Any]):
 
     def __init__(self) -> None:
         self.spans: dict[str, EntrySpans] = {}
-        self.duplicates: Sequence[
-            Duplicate
-        ] = ()  # replaced by a list at the first one, to save memory
+        self.duplicates: Sequence[Duplicate] = ()  # a list for each node would waste memory
 
 
 class ListNode(list[Any]):

@@ -33,7 +33,7 @@ _ARRAY_NAMES = ("weight", "scales", "biases", "bias")
 
 
 def kernel_call(
-    formula: Any, layers: Sequence[nn.Module], x: mx.array, experts: mx.array | None
+    formula: Any, layers: Sequence[nn.Module], x: mx.array, experts: mx.array | None, products: int
 ) -> Callable[[], mx.array] | str:
     """A function that gives the formula's result from the kernels, or else why there is none."""
     if sys.platform != "linux":
@@ -43,7 +43,7 @@ def kernel_call(
     if not KERNEL_LAYERS.issuperset(map(type, layers)):
         other = next(type(layer) for layer in layers if type(layer) not in KERNEL_LAYERS)
         return f"the kernels don't know what a {other.__name__} layer computes"
-    if x.size * layers[0]["weight"].shape[-2] * len(layers) < FEWEST_PRODUCTS:
+    if products < FEWEST_PRODUCTS:
         return TOO_SMALL
     if formula.opaque_step:
         return f"the kernels can't run {formula.opaque_step}"

@@ -49,4 +49,4 @@ class DenseBlock(FFN, Block):
         return self.forward(self.checked_input(x))
 
     def first_layer(self) -> nn.Module:
-        return self[next(iter(self.roles.values()))]  # type: ignore[no-any-return]
+        return self[self.layer_names[0]]  # type: ignore[no-any-return]

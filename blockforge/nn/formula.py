@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol, Self
 
 from blockforge.activations import ACTIVATIONS
@@ -39,6 +40,11 @@ class ActivationStep:
         """False for a user's callable, which may hold state or weights of its own."""
         return isinstance(self.activation, str)
 
+    @cached_property
+    def is_worth_fusing(self) -> bool:
+        name = self.activation
+        return isinstance(name, str) and (self.gated or ACTIVATIONS[name].has_steps_to_fuse)
+
     def __call__(self, f: Any, gate: Any, up: Any = None) -> Any:
         if self.clamp is not None:
             gate = f.minimum(gate, self.clamp)
@@ -59,24 +65,20 @@ class FFNFormula(NamedTuple):
     has_inner_norm: bool = False  # it is the last of the layers, and runs in plain MLX only
 
     def __call__(self, ops: Primitives, layers: Sequence[Any], x: Any) -> Any:
-        *inputs, output = layers[:-1] if self.has_inner_norm else layers
-        if self.activation_step.gated and len(inputs) == 1:
-            branches = ops.project_halves(inputs[0], x)
+        step, float32_result, dropout, has_inner_norm = self
+        first, *others, output = layers[:-1] if has_inner_norm else layers
+        if others:
+            branches: Sequence[Any] = ops.project(first, x), ops.project(others[0], x)
         else:
-            branches = [ops.project(layer, x) for layer in inputs]
-        if self.has_inner_norm and branches[0].dtype == mx.float16:
-            # A model that norms its hidden values lets them grow past what float16 holds.
-            hidden = self._hidden(ops, layers, list(map(ops.to_float32, branches)))
-            hidden = hidden.astype(mx.float16)
-        else:
-            hidden = self._hidden(ops, layers, branches)
-        return ops.project(output, ops.to_float32(hidden) if self.float32_result else hidden)
-
-    def _hidden(self, ops: Primitives, layers: Sequence[Any], branches: Sequence[Any]) -> Any:
-        hidden = ops.elementwise(self.activation_step, *branches)
-        if self.dropout is not None:
-            hidden = self.dropout(hidden)
-        return layers[-1](hidden) if self.has_inner_norm else hidden
+            branches = ops.project_halves(first, x) if step.gated else [ops.project(first, x)]
+        # A model that norms its hidden values lets them grow past what float16 holds.
+        is_widened = has_inner_norm and branches[0].dtype == mx.float16
+        hidden = ops.elementwise(step, *(map(ops.to_float32, branches) if is_widened else branches))
+        if dropout is not None:
+            hidden = dropout(hidden)
+        if has_inner_norm:
+            hidden = layers[-1](hidden).astype(mx.float16) if is_widened else layers[-1](hidden)
+        return ops.project(output, ops.to_float32(hidden) if float32_result else hidden)
 
     @property
     def opaque_step(self) -> str | None:

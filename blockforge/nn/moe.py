@@ -66,7 +66,7 @@ class MoE(Block):
             return y
         shared: mx.array = self.shared(x)
         if "shared_gate" in self:
-            shared = shared * mx.sigmoid(_logits_of(self.shared_gate, x)).astype(shared.dtype)
+            shared = shared * mx.sigmoid(_logits_of(self.shared_gate, x, 1)).astype(shared.dtype)
         return y + shared
 
     def route(self, x: mx.array) -> tuple[mx.array, mx.array]:
@@ -87,7 +87,7 @@ class MoE(Block):
         return self.router
 
     def _logits(self, x: mx.array) -> mx.array:
-        return _logits_of(self.router, self.checked_input(x))
+        return _logits_of(self.router, self.checked_input(x), self._declared.num_experts)
 
     def _choose(self, logits: mx.array) -> tuple[mx.array, mx.array]:
         return routing.choose(self._declared, logits, self.router.get("selection_bias"))
@@ -96,5 +96,5 @@ class MoE(Block):
         return f"top_k={self._declared.top_k}, score={self._declared.score}"
 
 
-def _logits_of(router: Router, x: mx.array) -> mx.array:
-    return dispatch.run(router, RouterFormula(), [router], x)
+def _logits_of(router: Router, x: mx.array, outputs: int) -> mx.array:
+    return dispatch.run(router, RouterFormula(), [router], x, None, outputs)

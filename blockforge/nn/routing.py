@@ -18,8 +18,10 @@ def choose(
     else:
         # The order is the same, but logits don't tie where a score rounds to 0 or 1.
         merit = scores if spec.groups else logits
-    # Sorting puts NaN last, which would retire a broken expert without a sign.
-    scores = mx.where(mx.isnan(merit).any(axis=-1, keepdims=True), mx.nan, scores)
+    # Sorting puts NaN last, which would retire a broken expert without a sign. A softmax has
+    # already spread a NaN logit to every score.
+    if spec.score != "softmax" or selection_bias is not None:
+        scores = mx.where(mx.isnan(merit).any(axis=-1, keepdims=True), mx.nan, scores)
     if spec.groups:
         merit = _within_best_groups(spec.groups, merit)
     experts = _best(merit, spec.top_k)

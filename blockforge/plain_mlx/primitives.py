@@ -1,5 +1,6 @@
 """Running a formula in plain MLX, which works on every device and under every transform."""
 
+import operator
 import sys
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -31,8 +32,7 @@ def run_formula(
     return mx.zeros(y.shape, y.dtype)
 
 
-def project(layer: Callable[[mx.array], mx.array], x: mx.array) -> mx.array:
-    return layer(x)
+project = operator.call  # `layer(x)`
 
 
 def project_halves(layer: Callable[[mx.array], mx.array], x: mx.array) -> Sequence[mx.array]:
@@ -46,7 +46,7 @@ def to_float32(x: mx.array) -> mx.array:
 def elementwise(function: Any, *arrays: mx.array) -> mx.array:
     # MLX can't differentiate a compiled kernel, and after a nested `grad` it would make one even
     # so. Nothing is lost inside `mx.compile`, which fuses the steps itself.
-    if not function.is_named or in_transform():
+    if not function.is_worth_fusing or in_transform():
         result: mx.array = function(mx, *arrays)
         return result
     return _fused(function, len(arrays), arrays[0].dtype, mx.default_device() == mx.cpu)(*arrays)

@@ -71,9 +71,8 @@ def sharded(whole: nn.Module, sharding: Sharding, segments: int, group: Group) -
     part._no_grad = set(whole._no_grad)
     part.train(whole.training)
     if packing_of(whole) is None:
-        part.to_quantized = (
-            refuse_after_sharding  # or `nn.quantize` would pass the layer by without a word
-        )
+        # Without this, `nn.quantize` would silently skip the layer.
+        part.to_quantized = refuse_after_sharding
     return part
 
 

@@ -115,10 +115,8 @@ def _finish(block: Block, ffns: list[FFN], differed: bool, group: Group) -> None
         if "dropout" in ffn:
             ffn.dropout = ShardedDropout(ffn.dropout, group)
     for module in block.modules():
-        if isinstance(module, Block | FFN):
-            module.__dict__["reset_parameters"] = (
-                refuse_after_sharding  # each rank would draw its own
-            )
+        if isinstance(module, Block | FFN):  # each rank would draw its own weights
+            module.__dict__["reset_parameters"] = refuse_after_sharding
     if differed:
         warnings.warn(
             "the ranks held different weights, and now all use rank 0's; "

@@ -3,7 +3,8 @@
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
-from nn.support import GATED, KINDS, MOE, RESIDUAL, assert_close
+from mlx_lm.tuner.lora import LoRALinear
+from nn.support import GATED, KINDS, MOE, PLAIN, RESIDUAL, assert_close
 
 import blockforge as bf
 
@@ -132,8 +133,34 @@ def test_integer_input_is_read_as_floats(spec):
         block(x.astype(mx.complex64))
 
 
-@pytest.mark.parametrize("broken", ["weight", "selection_bias"])
-def test_nan_in_a_router_does_not_just_retire_an_expert(broken):
-    block = bf.build(MOE, dim=32, score="sigmoid")
+@pytest.mark.parametrize("case", ["a second cast", "lora"])
+def test_a_parents_overflowing_cast_is_noticed_after(case):
+    block, x = bf.build(GATED, dim=32), mx.ones(32)
+    parent = nn.Sequential(block)
+    if case == "lora":
+        block.gate_proj = LoRALinear.from_base(block.gate_proj)
+    else:
+        parent.set_dtype(mx.float16)
+        block(x)
+        parent.set_dtype(mx.float32)
+    block.up_proj.weight[0, 0] = 1e5
+    parent.set_dtype(mx.float16)
+    with pytest.raises(bf.BlockforgeError, match=r"up_proj\.weight has values too large"):
+        block(x)
+
+
+def test_a_parents_cast_to_integers_is_noticed_beside_mxfp4_weights():
+    block = bf.build(PLAIN, dim=32, quantization={"mode": "mxfp4"})
+    nn.Sequential(block).set_dtype(mx.int8)
+    with pytest.raises(bf.BlockforgeError, match="cast to int8"):
+        block(mx.ones(32))
+
+
+@pytest.mark.parametrize("score", ["sigmoid", "softmax"])
+@pytest.mark.parametrize(
+    ("broken", "has_bias"), [("weight", False), ("weight", True), ("selection_bias", True)]
+)
+def test_nan_in_a_router_does_not_just_retire_an_expert(broken, has_bias, score):
+    block = bf.build(MOE, dim=32, score=score, selection_bias=has_bias)
     block.router[broken][1] = mx.nan
     assert mx.isnan(block(mx.random.normal((5, 32)))).all()
