@@ -32,7 +32,7 @@ def run_formula(
     return mx.zeros(y.shape, y.dtype)
 
 
-project = operator.call  # `layer(x)`
+project: Callable[..., mx.array] = operator.call  # `layer(x)`, with no Python in between
 
 
 def project_halves(layer: Callable[[mx.array], mx.array], x: mx.array) -> Sequence[mx.array]:

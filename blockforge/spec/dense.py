@@ -96,9 +96,10 @@ class DenseSpec(BlockSpec):
         if self.stated_inner_dim is not None:
             data.pop("mult", None)
             data.pop("multiple_of", None)
-        data["bias"] = self.bias
-        if "out_bias" in data:  # it reads best after `bias`
-            data["out_bias"] = data.pop("out_bias")
+        if "bias" not in data:  # it is spelt out even at its default, and before any `out_bias`
+            data["bias"] = self.bias
+            if "out_bias" in data:
+                data["out_bias"] = data.pop("out_bias")
         return data
 
     def _problems(self) -> Iterator[Problem]:
