@@ -2,11 +2,13 @@
 
 from typing import NamedTuple, Self
 
+from blockforge.auditing.fingerprints import fingerprints
 from blockforge.auditing.weights import Weight
 from blockforge.backend import mx, tree_unflatten
 from blockforge.factory import build
 from blockforge.nn.block import Block
 from blockforge.spec import MoESpec, Packing, Spec
+from blockforge.verification.capture import Floats
 
 
 class Contents(NamedTuple):
@@ -37,6 +39,11 @@ class Contents(NamedTuple):
     @property
     def is_mixture(self) -> bool:
         return isinstance(self.spec, MoESpec)
+
+    def fingerprints(self) -> Floats:
+        """A router is left out: it is small enough to look like another by chance."""
+        paths = [path for path, one in self.spec.projections().items() if not one.is_router]
+        return fingerprints(self.weights[f"{path}.weight"] for path in paths)
 
     def shared(self) -> "Contents | None":
         """A mixture's shared expert, if it is simply added, as an FFN beside the mixture can be."""

@@ -16,7 +16,7 @@ ALIKE = 0.6
 
 def fingerprints(weights: Iterable[Weight]) -> Floats:
     """A unit vector for each matrix, or for the first of each stack."""
-    found = [_fingerprint(weight) for weight in weights if len(weight.shape) > 1]
+    found = [_fingerprint(weight) for weight in weights]
     return np.array(found, np.float32).reshape(len(found), _SIDE * _SIDE)
 
 
@@ -40,12 +40,16 @@ def weights_by_holder(model: nn.Module) -> Iterator[tuple[str, Weight]]:
 def _fingerprint(weight: Weight) -> Floats:
     while len(weight.shape) > 2:
         weight = weight.rows(0)
-    # The same rows as columns, so that adding the sample's transpose hides a transposition.
-    side = min(weight.shape)
-    chosen = mx.array(np.linspace(0, side - 1, min(side, _SIDE)).astype(np.int32))
-    sample = np.asarray(weight.rows(chosen).unpacked()[:, chosen].astype(mx.float32), np.float64)
+    short = min(weight.shape)
+    rows, columns = (_spread(min(size, max(short, _SIDE))) for size in weight.shape)
+    sample = np.asarray(weight.rows(rows).unpacked()[:, columns].astype(mx.float32), np.float64)
     sample = np.nan_to_num(sample, posinf=0, neginf=0)
     sample -= sample.mean()  # or any two matrices of positive numbers would be alike
-    sample = np.pad(sample + sample.T, (0, _SIDE - len(sample))).ravel()
+    sample = np.pad(sample, [(0, _SIDE - size) for size in sample.shape])
+    sample = (sample + sample.T).ravel()  # the same for a transposed matrix
     unit: Floats = (sample / (np.linalg.norm(sample) or 1)).astype(np.float32)
     return unit
+
+
+def _spread(size: int) -> mx.array:
+    return mx.array(np.linspace(0, size - 1, min(size, _SIDE)).astype(np.int32))

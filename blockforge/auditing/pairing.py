@@ -14,6 +14,7 @@ from blockforge.backend import nn
 from blockforge.errors import BlockforgeError
 from blockforge.verification.capture import Floats
 
+_TIE = 1e-6
 _INLINE = (
     "the port holds these weights in no FFN module; if the FFN is written inline, "
     "pass a run_port that reaches it"
@@ -34,8 +35,9 @@ class Pairing:
     def __init__(self, port: nn.Module, ffns: Iterable[ListedFFN]) -> None:
         self._port = port
         self._candidates: list[_Candidate] = []
+        self._known_layers: set[str] = set()
         self._refused: dict[str, str] = {}
-        self._taken: set[tuple[str, bool]] = set()
+        self._taken: dict[tuple[str, bool], float] = {}  # with the likeness of the best claim
         for ffn in ffns:
             try:
                 self._add(ffn, ffn.read())
@@ -45,22 +47,23 @@ class Pairing:
         self._candidates.sort(key=lambda one: numbers_in(one.path))
 
     def _add(self, ffn: ListedFFN, contents: Contents) -> None:
-        prints = fingerprints(contents.weights.values())
-        self._candidates.append(_Candidate(*ffn, prints, contents.is_mixture))
+        prints = contents.fingerprints()
+        self._candidates.append(_Candidate(ffn.path, ffn.read, prints, contents.is_mixture))
+        self._known_layers.update(ffn.layers)
         if shared := contents.shared():
 
             def read_shared() -> Contents:
                 return ffn.read().shared() or ffn.read()
 
-            prints = fingerprints(shared.weights.values())
+            prints = shared.fingerprints()
             self._candidates.append(_Candidate(ffn.path, read_shared, prints, False, True))
 
     def row(self, path: str, upstream: Contents, beside: Iterable[ListedFFN]) -> Row:
         """`beside` are upstream's other FFNs in the same layer."""
-        prints = fingerprints(upstream.weights.values())
+        prints = upstream.fingerprints()
         if (partner := self._best(prints, upstream.is_mixture)) is None:
             return self._without_partner(path, prints)
-        self._taken.add(_key(partner))
+        self._take(partner, prints)
         port = self._with_shared_as_in(upstream, partner, beside)
         causes, error = compare(port, upstream)
         if not causes:
@@ -76,12 +79,16 @@ class Pairing:
         top = max((score for score, _ in scored), default=0)
         if not top:
             return None
-        best = [one for score, one in scored if score >= top - 1e-6]
-        best.sort(key=lambda one: (_key(one) in self._taken, one.is_mixture != is_mixture))
+        best = [one for score, one in scored if score >= top - _TIE]
+        best.sort(key=lambda one: one.is_mixture != is_mixture)
+        if free := [one for one in best if self._taken.get(_key(one), 0) < top - _TIE]:
+            return free[0]
         # A port may keep one copy of layers that are equal, but then it has none to spare.
-        if _key(best[0]) in self._taken and self._has_spare(best[0]):
-            return None
-        return best[0]
+        return None if self._has_spare(best[0]) else best[0]
+
+    def _take(self, candidate: _Candidate, prints: Floats) -> None:
+        claims = self._taken.get(_key(candidate), 0), likeness(prints, candidate.fingerprints)
+        self._taken[_key(candidate)] = max(claims)
 
     def _has_spare(self, like: _Candidate) -> bool:
         return any(
@@ -100,12 +107,12 @@ class Pairing:
             return port
         ours, theirs = port.shared(), upstream.shared()
         if theirs and not any(key.startswith("shared") for key in port.weights):
-            found = self._best(fingerprints(theirs.weights.values()), is_mixture=False)
+            found = self._best(theirs.fingerprints(), is_mixture=False)
             if found and not found.is_mixture and layer_of(found.path) == layer_of(partner.path):
-                self._taken.add(_key(found))
+                self._take(found, theirs.fingerprints())
                 return port.with_shared(found.read())
         if ours and not any(key.startswith("shared") for key in upstream.weights):
-            prints = fingerprints(ours.weights.values())
+            prints = ours.fingerprints()
             if any(likeness(_fingerprints_of(one), prints) for one in beside):
                 return port.routed()
         return port
@@ -124,17 +131,12 @@ class Pairing:
     @cached_property
     def _other_matrices(self) -> list[tuple[str, Floats]]:
         found = ((path, fingerprints([one])) for path, one in weights_by_holder(self._port))
-        return [
-            (path, prints)
-            for path, prints in found
-            if any(_is_within(path, ffn) for ffn in self._refused)
-            or not any(_is_within(path, one.path) for one in self._candidates)
-        ]
+        return [(path, prints) for path, prints in found if path not in self._known_layers]
 
 
 def _fingerprints_of(ffn: ListedFFN) -> Floats:
     try:
-        return fingerprints(ffn.read().weights.values())
+        return ffn.read().fingerprints()
     except BlockforgeError:
         return fingerprints([])
 

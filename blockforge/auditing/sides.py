@@ -1,14 +1,16 @@
 """The FFNs of a port or of upstream, each read only when it is needed."""
 
 import os
+from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 from blockforge.auditing.contents import Contents
+from blockforge.auditing.places import layer_of
 from blockforge.errors import BlockforgeError
 from blockforge.identify.blocks import block_of
-from blockforge.identify.finding import INLINE, FoundFFN, find_ffns, is_torch_module
+from blockforge.identify.finding import INLINE, FoundFFN, called_layers, find_ffns, is_torch_module
 from blockforge.nn.block import Block
 from blockforge.upstream.blocks import load_blocks
 
@@ -18,22 +20,17 @@ Run = Callable[[], object]
 class ListedFFN(NamedTuple):
     path: str
     read: Callable[[], Contents]  # raises BlockforgeError if the FFN can't be checked
+    layers: tuple[str, ...] = ()  # the paths of its projections, in a model
 
 
-def ffns_of_model(model: Any, run: Run | None, run_name: str) -> list[ListedFFN]:
-    """For MLX and PyTorch alike. `run_name` is what the user calls `run`."""
-    ffns = []
-    for found in find_ffns(model, run):
-        if found.reason == INLINE:
-            advice = f"{run_name} does not reach it" if run else f"pass {run_name}="
-            found = found._replace(reason=f"it is written inline in its layer; {advice}")
-        ffns.append(ListedFFN(found.path, partial(_read_found, found, model)))
-    return ffns
+def ffns_of_port(port: Any, run: Run | None) -> list[ListedFFN]:
+    """All that may be one, as it does no harm that upstream has no partner for it."""
+    return _listed(port, find_ffns(port, run, everywhere=True), run, "run_port")
 
 
 def ffns_of_upstream(upstream: Any, run: Run | None) -> list[ListedFFN]:
     if is_torch_module(upstream):
-        return ffns_of_model(upstream, run, "run_upstream")
+        return _listed(upstream, find_ffns(upstream, run), run, "run_upstream")
     if run is not None:
         raise BlockforgeError("run_upstream is only for an upstream that is a PyTorch model")
     blocks = load_blocks(upstream) if isinstance(upstream, str | os.PathLike) else upstream
@@ -47,10 +44,34 @@ def ffns_of_upstream(upstream: Any, run: Run | None) -> list[ListedFFN]:
     return [ListedFFN(str(path), partial(_read_block, blocks, path)) for path in paths]
 
 
+def turns_of(ffns: list[ListedFFN], model: Any, run: Run | None) -> dict[str, int]:
+    """For each FFN that `run` is seen to reach, how many calls of layers come before it."""
+    calls = called_layers(model, run) if run else []
+    firsts = {layer: turn for turn, layer in reversed(list(enumerate(calls)))}
+    turns = {ffn.path: [firsts[layer] for layer in ffn.layers if layer in firsts] for ffn in ffns}
+    return {path: min(found) for path, found in turns.items() if found}
+
+
+def _listed(model: Any, ffns: list[FoundFFN], run: Run | None, run_name: str) -> list[ListedFFN]:
+    listed, counts = [], Counter(found.path for found in ffns)
+    for found in ffns:
+        if found.reason == INLINE:
+            advice = f"{run_name} does not reach it" if run else f"pass {run_name}="
+            found = found._replace(reason=f"it is written inline in its layer; {advice}")
+        tensors = found.identified.tensors.values() if found.identified else ()
+        layers = tuple(layer_of(name) for one in tensors for name in one.names)
+        # Those that are inline in one layer go by their first projections.
+        path = layers[0] if layers and counts[found.path] > 1 else found.path
+        listed.append(ListedFFN(path, partial(_read_found, found, model), layers))
+    return listed
+
+
 def _read_found(found: FoundFFN, model: Any) -> Contents:
     if found.identified is None:
         raise BlockforgeError(found.reason)
-    return Contents.of(block_of(found.identified, model))
+    block = block_of(found.identified, model)
+    # The other model may have the norm and the skip connection outside the module.
+    return Contents.of(block["ffn"] if block.spec.norm_names else block)
 
 
 def _read_block(blocks: Mapping[str, Any], path: str) -> Contents:

@@ -2,8 +2,9 @@
 
 import logging
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
+from functools import cache, partial
 from typing import Any
 
 from rich.console import Console
@@ -13,7 +14,7 @@ from blockforge.auditing.comparing import output_error
 from blockforge.auditing.pairing import Pairing
 from blockforge.auditing.places import layer_of, misplaced, stack_of
 from blockforge.auditing.report import AuditReport, Row
-from blockforge.auditing.sides import ListedFFN, Run, ffns_of_model, ffns_of_upstream
+from blockforge.auditing.sides import ListedFFN, Run, ffns_of_port, ffns_of_upstream, turns_of
 from blockforge.backend import nn
 from blockforge.errors import BlockforgeError, listed, shown
 
@@ -38,8 +39,8 @@ def audit(
     Args:
         port: Any MLX model, with its weights loaded.
         upstream: A PyTorch model, a checkpoint's folder or Hub id, or a mapping of blocks.
-        run_port: A function that runs the port once. It is needed only for FFNs that are written
-            inline in a layer, as BERT's are.
+        run_port: A function that runs the port's forward pass. It is needed for FFNs that are
+            written inline in a layer, as BERT's are, and shows the order of unnumbered layers.
         run_upstream: The same, for a PyTorch model.
         only: Patterns such as `encoder.*` for the paths of upstream's FFNs to check, where the
             port has just a part of the model.
@@ -66,10 +67,13 @@ def audit(
         task = progress.add_task("finding the FFNs", total=None)
         theirs = ffns_of_upstream(upstream, run_upstream)
         chosen = _chosen(theirs, [only] if isinstance(only, str) else only)
-        pairing = Pairing(port, ffns_of_model(port, run_port, "run_port"))
+        pairing = Pairing(port, ours := ffns_of_port(port, run_port))
         progress.update(task, description="comparing")
         rows = [_row(ffn, theirs, pairing) for ffn in progress.track(chosen, task_id=task)]
-        report = AuditReport(list(_with_places(rows, {ffn.path: ffn for ffn in chosen})))
+        partners = {row.upstream: row.port for row in rows if row.port is not None}
+        ousted = misplaced(partners, cache(partial(turns_of, ours, port, run_port)))
+        by_path = {ffn.path: ffn for ffn in chosen}
+        report = AuditReport([_with_place(row, ousted.get(row.upstream), by_path) for row in rows])
     if not report:
         _LOG.warning("\n%s", report)
     return report
@@ -101,13 +105,10 @@ def _row(ffn: ListedFFN, all_ffns: list[ListedFFN], pairing: Pairing) -> Row:
     return pairing.row(ffn.path, contents, beside)
 
 
-def _with_places(rows: list[Row], ffns: dict[str, ListedFFN]) -> Iterator[Row]:
+def _with_place(row: Row, ousted: str | None, ffns: dict[str, ListedFFN]) -> Row:
     """A layer in another's place differs, by as much as the two layers do."""
-    ousted = misplaced({row.upstream: row.port for row in rows if row.port is not None})
-    for row in rows:
-        if (other := ousted.get(row.upstream)) is None:
-            yield row
-            continue
-        cause = " and ".join(filter(None, [f"loaded in the place of {other}", row.cause]))
-        error = output_error(ffns[row.upstream].read(), ffns[other].read())
-        yield row._replace(status="differs", error=error, cause=cause)
+    if ousted is None:
+        return row
+    cause = " and ".join(filter(None, [f"loaded in the place of {ousted}", row.cause]))
+    error = output_error(ffns[row.upstream].read(), ffns[ousted].read())
+    return row._replace(status="differs", error=error, cause=cause)

@@ -12,11 +12,13 @@ from blockforge.errors import BlockforgeError
 from blockforge.identify.hidden import UNKNOWN, have_ffn_widths, plain_wirings
 from blockforge.identify.identifying import Identified, identify
 from blockforge.identify.mlx_subject import MLXModel
+from blockforge.identify.skips import NO_SKIP
 from blockforge.identify.trials import (
     Call,
     Matrix,
     NeedsMoreInputs,
     NotExpressible,
+    Subject,
     grouped_shapes,
     varied_values,
 )
@@ -30,6 +32,9 @@ from blockforge.spec.base import Shape
 FFN_CLASS = re.compile(r"(MLP|FFN|FeedForward|SwitchGLU|ChannelMixing)(Block)?$", re.IGNORECASE)
 ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
 INLINE = "its projections are called by the layer around them, so it has no module of its own"
+UNROUTED = "its experts are in no mixture that takes one input and that a spec expresses"
+_FFN_NAME = re.compile(r"mlp|ffn|(\b|_)ff(\b|_)|feed_?forward", re.IGNORECASE)
+_EXPERT_IN_LIST = re.compile(r"\w*experts\.(expert_)?\d+\.")
 _WATCHED_ROWS = 8
 
 
@@ -54,23 +59,32 @@ def view_of(model: Any) -> Any:
     return TorchModel(model)
 
 
-def find_ffns(model: Any, run: Callable[[], Any] | None = None) -> list[FoundFFN]:
-    """Each FFN without its norms, and each whole mixture, in the model's order.
+def find_ffns(
+    model: Any, run: Callable[[], Any] | None = None, everywhere: bool = False
+) -> list[FoundFFN]:
+    """Each FFN, and each whole mixture, in the model's order.
 
     Those that are written inline in a layer are identified by watching `run()`, a forward pass.
+    `everywhere` also tries what is named like attention, or ends at another width than it starts.
     """
     view = view_of(model)
     names = TensorNames(view.shapes)
-    found = list(_modules(view, names, "", model))
+    found = list(_modules(view, names, "", model, everywhere))
     taken = {name for one in found for name in names.under(one.path)}
     inline = {
         layers[-1]: FoundFFN(common_path(layers), None, INLINE)
         for layers in inline_layers(view.layers, taken)
     }
     if run is not None:
-        inline |= _watch(view, run, taken)
+        inline |= _watch(view, run, taken, everywhere)
     order = {path: index for index, path in enumerate(_paths(view, "", model))}
     return sorted([*found, *inline.values()], key=lambda one: order.get(one.path, len(order)))
+
+
+def called_layers(model: Any, run: Callable[[], Any]) -> list[str]:
+    """The paths of the linear layers that `run()` calls, in that order."""
+    calls = _calls_of(view_of(model), run)
+    return [matrix.name.removesuffix(".weight") for matrix, _, _ in calls]
 
 
 def _paths(view: Any, path: str, module: Any) -> Iterator[str]:
@@ -79,31 +93,78 @@ def _paths(view: Any, path: str, module: Any) -> Iterator[str]:
         yield from _paths(view, joined(path, name), child)
 
 
-def _modules(view: Any, names: TensorNames, path: str, module: Any) -> Iterator[FoundFFN]:
+def _modules(
+    view: Any, names: TensorNames, path: str, module: Any, everywhere: bool
+) -> Iterator[FoundFFN]:
     """The innermost FFNs under a module, but the whole of a mixture."""
-    if isinstance(module, Block) and not isinstance(module, Residual):
+    if _is_as_we_built_it(view, path, module):
         yield _own_block(path, module)
         return
     shapes = _shapes_under(view, names, path)
     children = [(joined(path, name), child) for name, child in view.children(module)]
-    is_attention = ATTENTION.search(f"{path.rpartition('.')[2]} {type(module).__name__}")
     is_lowest = _is_mixture(shapes) and not any(_holds_a_mixture(view, names, *c) for c in children)
     mixture = _identified(view, path, module) if is_lowest else None
     # A whole layer that holds a router and experts is no FFN.
     if mixture and (mixture.identified or not any(map(ATTENTION.search, shapes))):
         yield mixture
         return
-    inner = [one for at, child in children for one in _modules(view, names, at, child)]
+    # Each expert of a list is an FFN too, but that would leave the routing unaccounted for.
+    if lists := {name.partition(".")[0] for name in shapes if _EXPERT_IN_LIST.match(name)}:
+        yield from (FoundFFN(joined(path, name), None, UNROUTED) for name in sorted(lists))
+        starts = tuple(f"{joined(path, name)}." for name in lists)
+        children = [one for one in children if not f"{one[0]}.".startswith(starts)]
+    inner = [one for child in children for one in _modules(view, names, *child, everywhere)]
     yield from inner
+    if inner or lists:
+        return
+    if _are_stacked_experts(shapes):
+        yield FoundFFN(path, None, UNROUTED)
+        return
+    name = f"{path.rpartition('.')[2]} {type(module).__name__}"
     is_named = FFN_CLASS.search(type(module).__name__) and len(_matrices(shapes)) > 1
-    if not inner and not is_attention and (is_named or _has_ffn_shapes(shapes)):
-        yield from filter(None, [_identified(view, path, module)])
+    has_shapes = _has_ffn_shapes(shapes, everywhere) and (everywhere or not ATTENTION.search(name))
+    if (is_named or has_shapes) and (found := _identified(view, path, module)):
+        # A layer with a norm may do more than its FFN, which then counts as written inline.
+        has_norm = any("Norm" in type(child).__name__ for _, child in children)
+        if found.identified or _FFN_NAME.search(name) or not (has_norm or ATTENTION.search(name)):
+            yield found
+
+
+def _is_as_we_built_it(view: Any, path: str, module: Any) -> bool:
+    """Whether it is a block whose spec can be trusted: with our code, and ordinary layers."""
+    if not isinstance(module, Block) or isinstance(module, Residual):
+        return False
+    projections = module.requested_spec.projections()
+    return type(module).__call__.__module__.startswith("blockforge.") and all(
+        one.is_router or joined(path, module.layer_path(role)) in view.layers
+        for role, one in projections.items()
+    )
+
+
+class _WithSkip:
+    """A module that has a norm before its FFN, with the skip connection that its caller adds."""
+
+    def __init__(self, subject: Subject) -> None:
+        self._subject, self.shapes, self.widths = subject, subject.shapes, subject.widths
+
+    def run(self, *arguments: Any, **options: Any) -> tuple[mx.array, mx.array]:
+        x, result = self._subject.run(*arguments, **options)
+        return x, x + result if x.shape == result.shape else result
+
+
+def _identify(subject: Subject) -> Identified:
+    try:
+        return identify(subject)
+    except NotExpressible as reason:
+        if NO_SKIP not in str(reason):
+            raise
+        return identify(_WithSkip(subject))
 
 
 def _identified(view: Any, path: str, module: Any) -> FoundFFN | None:
     """None for a module that is no function of one input."""
     try:
-        found = identify(view.subject(module))
+        found = _identify(view.subject(module))
     except NeedsMoreInputs:
         return None
     except NotExpressible as reason:
@@ -140,7 +201,7 @@ def _matrices(shapes: dict[str, Shape]) -> list[Shape]:
     return [s[:2] if set(s[2:]) == {1} else s for s in shapes.values() if len(s) > 1]
 
 
-def _has_ffn_shapes(shapes: dict[str, Shape]) -> bool:
+def _has_ffn_shapes(shapes: dict[str, Shape], any_output: bool = False) -> bool:
     """Two or three matrices that can lead from one width to another and back."""
     matrices = _matrices(shapes)
     if len(matrices) not in (2, 3) or any(len(shape) != 2 for shape in matrices):
@@ -148,16 +209,22 @@ def _has_ffn_shapes(shapes: dict[str, Shape]) -> bool:
     for step in (1, -1):
         layers = [Matrix("", shape[::step][0], shape[::step][1]) for shape in matrices]
         for *inputs, last in permutations(layers):
-            if have_ffn_widths(inputs, last) and inputs[0].inputs == last.outputs:
+            if have_ffn_widths(inputs, last) and (any_output or inputs[0].inputs == last.outputs):
                 return True
     return False
 
 
+def _are_stacked_experts(shapes: dict[str, Shape]) -> bool:
+    stacks = {name: shape for name, shape in shapes.items() if len(shape) == 3 and shape[2] > 1}
+    is_one_count = len({shape[0] for shape in stacks.values()}) == 1
+    return is_one_count and _has_ffn_shapes({name: shape[1:] for name, shape in stacks.items()})
+
+
 def _is_mixture(shapes: dict[str, Shape]) -> bool:
     """Whether it has a stack of FFN matrices, and a matrix with a row for each of them."""
-    matrices = _matrices(
-        {k: s for k, s in grouped_shapes(shapes).items() if not k.endswith("bias")}
-    )
+    weights = {name: shape for name, shape in shapes.items() if not name.endswith("bias")}
+    # Without vectors, or the norms of a list of layers would stack up to a router's shape.
+    matrices = _matrices(grouped_shapes({k: s for k, s in weights.items() if len(s) > 1}))
     stacks = [shape for shape in matrices if len(shape) == 3]
     routers = [shape for shape in matrices if len(shape) == 2]
     flat = [
@@ -214,9 +281,9 @@ def common_path(paths: list[str]) -> str:
     return ".".join(common)
 
 
-def _watch(view: Any, run: Callable[[], Any], taken: set[str]) -> dict[str, FoundFFN]:
-    """The FFNs among the layers that a forward pass calls in a row, by their last layer."""
-    seen: list[tuple[Matrix, bool, Call]] = []  # with whether it had the last call's input
+def _calls_of(view: Any, run: Callable[[], Any]) -> list[tuple[Matrix, bool, Call]]:
+    """Each call of a linear layer, with whether it had the same input as the one before."""
+    seen: list[tuple[Matrix, bool, Call]] = []
     values, last_input = varied_values(), None
 
     def stand_in(matrix: Matrix, x: Any, rows: mx.array) -> mx.array:
@@ -233,25 +300,30 @@ def _watch(view: Any, run: Callable[[], Any], taken: set[str]) -> dict[str, Foun
             raise BlockforgeError(
                 f"the forward pass failed: {type(error).__name__}: {error}"
             ) from error
+    return seen
+
+
+def _watch(
+    view: Any, run: Callable[[], Any], taken: set[str], everywhere: bool
+) -> dict[str, FoundFFN]:
+    """The FFNs among the layers that a forward pass calls in a row, by their last layer."""
+    seen = _calls_of(view, run)
     found: dict[str, FoundFFN] = {}
     for end, (before, (output, _, _)) in enumerate(pairwise(seen), 1):
         window = seen[end - (2 if before[1] and end > 1 else 1) : end + 1]
         calls = {matrix: call for matrix, _, call in window}
         *inputs, _ = calls
         paths = [matrix.name.removesuffix(".weight") for matrix in calls]
-        if not inputs or output.name in taken or any(map(ATTENTION.search, paths)):
+        if not inputs or output.name in taken or paths[-1] in found:
             continue
-        if (
-            paths[-1] in found
-            or not have_ffn_widths(inputs, output)
-            or inputs[0].inputs != output.outputs
-        ):
+        is_usual = inputs[0].inputs == output.outputs and not any(map(ATTENTION.search, paths))
+        if not (have_ffn_widths(inputs, output) and (is_usual or everywhere)):
             continue
         wirings = (one for one in plain_wirings(inputs, output) if one.explains(calls))
         if wiring := next(wirings, None):
             biases = {matrix: matrix.bias for matrix in calls if matrix.bias}
             identified = Identified(parse_spec(wiring.fields(biases)), wiring.tensors(biases))
             found[paths[-1]] = FoundFFN(common_path(paths), identified)
-        elif output.inputs > output.outputs:
+        elif is_usual and output.inputs > output.outputs:
             found[paths[-1]] = FoundFFN(common_path(paths), None, UNKNOWN)
     return found

@@ -22,16 +22,16 @@ from blockforge.spec.base import Shape
 from blockforge.spec.quantization import MODES
 
 # By name, because importing mlx-lm takes seconds and a module may not come from it.
-_SWITCH_LAYERS = {
-    ("mlx_lm.models.switch_layers", "SwitchLinear"),
-    ("mlx_lm.models.switch_layers", "QuantizedSwitchLinear"),
-}
+_SWITCH_CLASSES = ("SwitchLinear", "QuantizedSwitchLinear")
+_SWITCH_MODULES = ("mlx_lm.models.switch_layers", "mlx_vlm.models.switch_layers")
 _LINEAR_CALLS = (nn.Linear.__call__, nn.QuantizedLinear.__call__, ExpertLinear.__call__)
 _TOP_K = 2
 
 
 def is_switch_layer(layer: nn.Module) -> bool:
-    return (type(layer).__module__, type(layer).__name__) in _SWITCH_LAYERS
+    """Whether it is a stacked layer of mlx-lm or mlx-vlm that computes what ours does."""
+    is_known = type(layer).__module__ in _SWITCH_MODULES and type(layer).__name__ in _SWITCH_CLASSES
+    return is_known and layer.get("global_scale") is None
 
 
 def as_expert_linear(layer: nn.Module) -> ExpertLinear:
@@ -245,12 +245,16 @@ class MLXModel:
             return result[mx.arange(len(flat)) % rows].reshape(*x.shape[:-1], matrix.outputs)
 
         classes = [(one, type(one)) for one, matrix in layers.values() if not matrix.experts]
+        modes = [(one, one.training) for one in self.root.modules()]
         try:
+            self.root.eval()  # dropout would hide an FFN
             for layer, cls in classes:
                 object.__setattr__(
                     layer, "__class__", type(cls.__name__, (cls,), {"__call__": call})
                 )
             yield
         finally:
+            for module, was_training in modes:
+                module._set_training_mode(was_training)
             for layer, cls in classes:
                 object.__setattr__(layer, "__class__", cls)

@@ -30,6 +30,7 @@ from blockforge.spec.base import Shape
 
 CHANGED_INPUT = "it changes its input before the first layer"
 CHANGED_RESULT = "it changes the result of its last layer"
+NO_SKIP = "it has a norm before the FFN, but no skip connection"
 
 
 class Skip(NamedTuple):
@@ -88,7 +89,7 @@ def find_skip(bench: Bench, wiring: Wiring) -> Skip:
             raise NotExpressible(CHANGED_INPUT)
         bench.explain(before.names.values())
         if are_same(trial.result, branch):
-            raise NotExpressible("it has a norm before the FFN, but no skip connection")
+            raise NotExpressible(NO_SKIP)
     if not trial.result.shape == trial.x.shape == branch.shape:
         raise NotExpressible(CHANGED_RESULT)
     with np.errstate(all="ignore"):
