@@ -13,9 +13,8 @@ from blockforge.checkpoint.agreement import spec_differences, value_text
 from blockforge.errors import dotted, listed
 from blockforge.sources.arranging import fused, unfused
 from blockforge.spec import GatedSpec, MoESpec, Spec
-from blockforge.verification.capture import Floats
+from blockforge.verification.capture import Floats, as_rows
 from blockforge.verification.report import rounded
-from blockforge.verification.runner import VariantRunner
 from blockforge.verification.variants import SWAPPED, Variant, dense_parts, neighbours, short
 
 _TOKENS = 32
@@ -214,5 +213,4 @@ def output_error(port: Contents, upstream: Contents) -> float:
 
 def _output(ffn: Contents, x: Floats) -> Floats:
     with mx.stream(mx.cpu):  # a GPU may round float32 products to TF32
-        runner = VariantRunner(ffn.block())
-        return runner.run(runner.base, x)
+        return as_rows(ffn.block()(mx.array(x)))

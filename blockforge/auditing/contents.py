@@ -34,6 +34,7 @@ class Contents(NamedTuple):
             packings |= {path: weight.packing} if weight.packing else {}
         block = build(self.spec.with_packings(packings))
         block.update(tree_unflatten(block.as_parameters(arrays)))
+        block.eval()
         return block
 
     @property

@@ -59,7 +59,7 @@ def gap_between(port: Weight, upstream: Weight) -> Gap | None:
         return None
     with np.errstate(all="ignore"):
         parts = [_row_sums(*pair) for pair in zip(_chunks(port), _chunks(upstream), strict=True)]
-        squares, errors, noises, overlaps, drifts = np.concatenate(parts, axis=1)
+        squares, errors, noises, overlaps, drifts = np.concatenate(parts, 1, dtype=np.float64)
         total = squares.sum() or 1.0
         size, rounding = sqrt(errors.sum() / total), sqrt(noises.sum() / total)
         if not np.isfinite(size):
@@ -96,22 +96,15 @@ def _chunks(weight: Weight) -> Iterator[Weight]:
 
 def _row_sums(port: Weight, upstream: Weight) -> Floats:
     ours, theirs = (one.unpacked().astype(mx.float32) for one in (port, upstream))
-    # Only finite values, or a cast that overflows would excuse anything.
-    noise, other_noise = (
-        np.nan_to_num(np.asarray(_rounded_like(stored, values) - values), posinf=0, neginf=0)
-        for stored, values in ((port, theirs), (upstream, ours))
-    )
+    noise = np.asarray(_rounded_like(port, theirs) - theirs)
+    other_noise = np.asarray(_rounded_like(upstream, ours) - ours)
     exact, error = np.asarray(theirs), np.asarray(ours - theirs)
     floor = _FLOAT32_ROUNDING + 2 * (_scale_rounding(port) + _scale_rounding(upstream))
-    squares = _dots(exact, exact)
-    noises = _dots(noise, noise) + _dots(other_noise, other_noise) + floor**2 * squares
-    drifts = _dots(error - noise + other_noise, exact)
-    return np.stack([squares, _dots(error, error), noises, _dots(error, exact), drifts])
-
-
-def _dots(first: Floats, second: Floats) -> Floats:
-    sums: Floats = np.einsum("ij,ij->i", first, second, dtype=np.float64)
-    return sums
+    squares = np.vecdot(exact, exact)
+    noises = np.vecdot(noise, noise) + np.vecdot(other_noise, other_noise) + floor**2 * squares
+    drifts = np.vecdot(error - noise + other_noise, exact)
+    noises[~np.isfinite(noises)] = 0  # or a cast that overflows would excuse anything
+    return np.stack([squares, np.vecdot(error, error), noises, np.vecdot(error, exact), drifts])
 
 
 def _rounded_like(stored: Weight, values: mx.array) -> mx.array:
@@ -133,7 +126,11 @@ def _scale_rounding(weight: Weight) -> float:
 
 def _narrow_holders(array: mx.array) -> list[mx.Dtype]:
     """The 16-bit dtypes that an array has been through, whatever its dtype is now."""
-    return [d for d in _ROUNDINGS if mx.array_equal(array.astype(d).astype(array.dtype), array)]
+    return [
+        dtype
+        for dtype in _ROUNDINGS
+        if array.dtype == dtype or mx.array_equal(array.astype(dtype).astype(array.dtype), array)
+    ]
 
 
 def _unpacked(arrays: Sequence[mx.array], packing: Packing) -> mx.array:

@@ -34,6 +34,7 @@ ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
 INLINE = "its projections are called by the layer around them, so it has no module of its own"
 UNROUTED = "its experts are in no mixture that takes one input and that a spec expresses"
 _FFN_NAME = re.compile(r"mlp|ffn|(\b|_)ff(\b|_)|feed_?forward", re.IGNORECASE)
+_EXPERTS_NAME = re.compile(r"expert|switch|moe", re.IGNORECASE)
 _EXPERT_IN_LIST = re.compile(r"\w*experts\.(expert_)?\d+\.")
 _WATCHED_ROWS = 8
 
@@ -117,7 +118,7 @@ def _modules(
     yield from inner
     if inner or lists:
         return
-    if _are_stacked_experts(shapes):
+    if _are_stacked_experts(path, shapes):
         yield FoundFFN(path, None, UNROUTED)
         return
     name = f"{path.rpartition('.')[2]} {type(module).__name__}"
@@ -214,10 +215,14 @@ def _has_ffn_shapes(shapes: dict[str, Shape], any_output: bool = False) -> bool:
     return False
 
 
-def _are_stacked_experts(shapes: dict[str, Shape]) -> bool:
+def _are_stacked_experts(path: str, shapes: dict[str, Shape]) -> bool:
     stacks = {name: shape for name, shape in shapes.items() if len(shape) == 3 and shape[2] > 1}
+    # Attention and recurrent gates have such stacks too, with a matrix for each head.
+    is_square = all(shape[1] == shape[2] for shape in stacks.values())
+    is_telling = _EXPERTS_NAME.search(path) or not (is_square or ATTENTION.search(path))
     is_one_count = len({shape[0] for shape in stacks.values()}) == 1
-    return is_one_count and _has_ffn_shapes({name: shape[1:] for name, shape in stacks.items()})
+    matrices: dict[str, Shape] = {name: shape[1:] for name, shape in stacks.items()}
+    return bool(is_telling) and is_one_count and _has_ffn_shapes(matrices)
 
 
 def _is_mixture(shapes: dict[str, Shape]) -> bool:

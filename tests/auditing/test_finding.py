@@ -123,6 +123,11 @@ def test_a_mixture_that_no_spec_expresses_has_a_row():
     assert unchecked == [f"model.layers.{number}.mlp.experts" for number in range(2)]
 
 
+def test_a_gate_in_blocks_is_no_stack_of_experts():
+    report = bf.audit(Holder(), tiny_model(tiny_config("recurrent_gemma")))
+    assert [row.upstream for row in report.rows] == [f"model.layers.{n}.mlp_block" for n in (0, 1)]
+
+
 def test_experts_in_a_list_do_not_pass_without_their_routing():
     upstream = torch.nn.Module()
     upstream.experts, upstream.gate = torch.nn.ModuleList(upstream_of(3)), torch.nn.Linear(32, 5)

@@ -159,3 +159,16 @@ def test_a_transposed_inline_weight_against_a_checkpoint(tmp_path):
     port = InlinePort([(one.intermediate.dense, one.output.dense) for one in model.encoder.layer])
     port.stack[1].two.weight = port.stack[1].two.weight.T
     assert causes(bf.audit(port, tmp_path, port.run)) == [None, "proj_out.weight transposed"]
+
+
+@pytest.mark.parametrize("bits", [None, 4])
+def test_a_checkpoint_is_read_one_block_at_a_time(tmp_path, bits):
+    sizes = {"hidden_size": 256, "intermediate_size": 2048, "num_hidden_layers": 8}
+    port = in_mlx_lm(tmp_path, saved(tmp_path, "llama", **LLAMA | sizes))
+    if bits:
+        nn.quantize(port, 32, bits)
+    mx.eval(port.parameters())
+    mx.reset_peak_memory()
+    held = mx.get_active_memory()
+    assert bf.audit(port, tmp_path)
+    assert mx.get_peak_memory() - held < 2.5 * bf.from_pretrained(tmp_path, 0).spec.num_bytes
