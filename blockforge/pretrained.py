@@ -5,16 +5,13 @@ from typing import Any
 from blockforge.backend import mx
 from blockforge.checkpoint.arrays import checked, read_weights, unread_parts
 from blockforge.checkpoint.loading import build_planned, filled
-from blockforge.checkpoint.mismatches import errors_about
-from blockforge.checkpoint.model import OpenModel
 from blockforge.checkpoint.plan import plan_block
 from blockforge.config.parse import parse_spec
 from blockforge.factory import build
-from blockforge.families.choosing import choose_layer
 from blockforge.nn.block import Block
 from blockforge.sharding.splitting import shard_from_parts
-from blockforge.sources.checkpoint import Checkpoint
 from blockforge.sources.folders import ModelSource
+from blockforge.upstream.model import UpstreamModel
 
 
 def from_pretrained(
@@ -25,31 +22,34 @@ def from_pretrained(
     stack: str | None = None,
     dtype: Any = None,
     shard: bool = False,
+    trust_remote_code: bool = False,
 ) -> Block:
     """Build and load the FFN of one layer of a released model.
+
+    A family that is not in the table is read off its code in transformers or diffusers, which
+    needs the extra `[torch]`.
 
     Args:
         source: A folder, a safetensors file with a config beside or inside it, or a Hub id.
         layer: The layer's number, from 0. Where all layers are alike, the default is the first.
         residual: Whether the block has the layer's norm and skip connection.
-        stack: `encoder` or `decoder`, or `video` or `audio`, for a model that has two.
+        stack: Which run of layers, such as `decoder` or `vision`, for a model that has several.
         dtype: What to cast the weights to. By default they keep the checkpoint's.
         shard: Whether to split the block over the processes of `mx.distributed` while it loads.
+        trust_remote_code: Whether to run the Python files that the config's `auto_map` names.
 
     Returns:
         The block, in eval mode.
 
     Raises:
-        BlockforgeError: If the family is not supported, the config holds something that no spec
-            expresses, or the tensors don't fit it.
+        BlockforgeError: If the family is unknown, the FFN does something that no spec expresses,
+            or the tensors don't fit it.
 
     Example:
         >>> ffn = bf.from_pretrained("google/flan-t5-small", layer=3, stack="decoder")
     """
-    model = OpenModel(Checkpoint(source))
-    config = model.require_config()
-    with errors_about(config.label):
-        chosen = choose_layer(config.data, layer, stack, residual)
+    model = UpstreamModel(source, trust_remote_code)
+    chosen = model.choose(layer, stack, residual)
     spec = parse_spec(model.spec_of(chosen, residual), dtype=dtype)
     plan = plan_block(model, spec, model.prefix_of(chosen, spec))
     if not shard or mx.distributed.init().size() == 1:

@@ -10,6 +10,7 @@ from blockforge.checkpoint.model import OpenModel
 from blockforge.checkpoint.plan import Plan, plan_block
 from blockforge.errors import BlockforgeError
 from blockforge.factory import build
+from blockforge.layouts.key_map import KeyMap
 from blockforge.nn.block import Block
 from blockforge.nn.requirements import require_own_layers
 from blockforge.sources.checkpoint import Checkpoint
@@ -25,7 +26,7 @@ def load_weights(
     prefix: str | None = "",
     *,
     layout: str | None = None,
-    key_map: Mapping[str, str] | None = None,
+    key_map: KeyMap | None = None,
 ) -> AnyBlock:
     """Load a block's weights from a checkpoint.
 
@@ -36,6 +37,7 @@ def load_weights(
         prefix: Where the block lies, such as `model.layers.3.mlp`.
         layout: How the tensors are arranged. It is needed only where their names don't settle it.
         key_map: From the block's layers or weight keys to stored names, below the prefix or full.
+            A stored name below the prefix that is mapped to None is no part of the block.
 
     Returns:
         The same block, in eval mode.
@@ -90,7 +92,7 @@ def plan_into(
     model: OpenModel,
     prefix: str,
     layout: str | None,
-    key_map: Mapping[str, str] | None,
+    key_map: KeyMap | None,
 ) -> Plan:
     """The plan for a block that exists already, whose layers may each have been cast."""
     spec, dtypes = block.requested_spec, {}

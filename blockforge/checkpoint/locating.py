@@ -1,7 +1,5 @@
 """From a prefix to the location of a block in a checkpoint."""
 
-from collections.abc import Mapping
-
 from blockforge.checkpoint.metadata import Saved
 from blockforge.checkpoint.model import OpenModel
 from blockforge.checkpoint.norms import known_layer_names, with_norms
@@ -16,11 +14,13 @@ from blockforge.layouts.catalog import (
     without_inner_norm,
 )
 from blockforge.layouts.key_map import (
+    KeyMap,
     checked_key_map,
     ffn_names,
     in_full,
     is_known_layout,
     mappable_keys,
+    passed_over,
     require_distinct,
 )
 from blockforge.layouts.location import (
@@ -46,7 +46,7 @@ def locate(
     spec: Spec,
     prefix: str = "",
     layout: str | None = None,
-    key_map: Mapping[str, str] | None = None,
+    key_map: KeyMap | None = None,
 ) -> Location:
     """Where a block lies in a model.
 
@@ -57,14 +57,23 @@ def locate(
         stated = _saved_layout(model.saved, stated)
         if not key_map and (location := _saved_location(model.saved, spec, prefix)):
             return location
-    if not key_map:
-        return with_norms(spec, _locate_ffn(model, spec, prefix, stated), model.names)
+    names = checked_key_map(key_map, mappable_keys(spec)) if key_map else {}
+    if names:
+        location = _with_key_map(model, spec, prefix, stated, names)
+    else:
+        location = with_norms(spec, _locate_ffn(model, spec, prefix, stated), model.names)
+    if not (others := passed_over(key_map or {})):
+        return location
+    return location._replace(passed_over=tuple(joined(prefix, name) for name in others))
 
+
+def _with_key_map(
+    model: OpenModel, spec: Spec, prefix: str, stated: Layout | None, key_map: dict[str, str]
+) -> Location:
     def exists(name: str) -> bool:
         name = name.replace(EXPERT, "0")
         return name in model.names or f"{name}.weight" in model.names
 
-    key_map = checked_key_map(key_map, mappable_keys(spec))
     renamed = in_full(key_map, prefix, lambda name: exists(name) > exists(joined(prefix, name)))
     location = stated_location(spec, prefix, stated)._replace(renamed=renamed)
     maps_norms_alone = all(is_norm(key) or is_inner_norm(key) for key in renamed)

@@ -35,7 +35,7 @@ class Saved(NamedTuple):
     location: Location
 
     def to_metadata(self) -> dict[str, str]:
-        prefix, layout, norms, renamed = self.location
+        prefix, layout, norms, renamed, _ = self.location
         at = _StoredLocation(prefix=prefix, layout=layout.name, norms=norms, key_map=dict(renamed))
         return {
             "format": "mlx",

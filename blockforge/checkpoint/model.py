@@ -1,6 +1,6 @@
 """A model that is opened once: its names, its config, and the layers that the config describes."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
@@ -9,6 +9,7 @@ from blockforge.checkpoint.metadata import Saved
 from blockforge.checkpoint.mismatches import errors_about
 from blockforge.checkpoint.packings import require_readable_method
 from blockforge.errors import BlockforgeError, listed, shown
+from blockforge.families.choosing import Layer
 from blockforge.families.layers import ModelLayer, stacks_of
 from blockforge.layouts.catalog import float_ffn
 from blockforge.layouts.location import best_locations
@@ -61,11 +62,16 @@ class OpenModel:
         raise BlockforgeError(f"{self.label} has no config.json or params.json{why}")
 
     @cached_property
-    def stacks(self) -> dict[str | None, list[ModelLayer]]:
+    def table_stacks(self) -> dict[str | None, list[ModelLayer]]:
         """The layers of each stack. Raises if there is no config, or it is of no known family."""
         config = self.require_config()
         with errors_about(config.label):
             return stacks_of(config.data)
+
+    @cached_property
+    def stacks(self) -> Mapping[str | None, Sequence[Layer]]:
+        """All the stacks that are known. A subclass may know more than the table does."""
+        return self.table_stacks
 
     @cached_property
     def known_layers(self) -> dict[str, list[ModelLayer]]:
@@ -73,30 +79,32 @@ class OpenModel:
         layers: dict[str, list[ModelLayer]] = {}
         config = {} if self.saved else self.config
         with suppress(BlockforgeError):  # a spec that was written by hand needs no family
-            for stack in self.stacks.values() if config else ():
+            for stack in self.table_stacks.values() if config else ():
                 for layer in stack:
                     layers.setdefault(str(layer.number), []).append(layer)
         return layers
 
-    def stored_layers(self) -> list[ModelLayer]:
-        """The layers that have an FFN, in each stack that is here: a T5 may lack its decoder."""
-        stacks = [[one for one in stack if one.has_ffn] for stack in self.stacks.values()]
-        present = [stack for stack in stacks if any(map(self.prefixes_of, stack))]
-        if not (layers := [layer for stack in present or stacks for layer in stack]):
+    def stored_layers(self) -> list[tuple[str | None, Layer]]:
+        """Each layer that has an FFN, with its stack's name. A T5 may lack its whole decoder."""
+        stacks = {name: [one for one in all_ if one.has_ffn] for name, all_ in self.stacks.items()}
+        present = [
+            name for name in stacks if self.has_weights and any(map(self.prefixes_of, stacks[name]))
+        ]
+        if not (layers := [(name, one) for name in present or stacks for one in stacks[name]]):
             raise BlockforgeError(f"{self.label}: no layer of this model has an FFN")
         return layers
 
-    def layers_near(self, prefix: str) -> list[ModelLayer]:
+    def layers_near(self, prefix: str) -> Sequence[Layer]:
         """The layers whose number is in a prefix."""
         numbers = dict.fromkeys(prefix.split("."))
         return [layer for number in numbers for layer in self.known_layers.get(number, ())]
 
-    def prefixes_of(self, layer: ModelLayer) -> list[str]:
+    def prefixes_of(self, layer: Layer) -> list[str]:
         """Those of a family's prefixes for this layer's FFN under which there are tensors."""
         prefixes = dict.fromkeys(location.prefix for location in layer.locations())
         return [prefix for prefix in prefixes if self.names.under(prefix)]
 
-    def prefix_of(self, layer: ModelLayer, spec: Spec) -> str:
+    def prefix_of(self, layer: Layer, spec: Spec) -> str:
         """The prefix of a layer's FFN."""
         prefixes = self.prefixes_of(layer)
         if len(prefixes) > 1:
@@ -112,7 +120,7 @@ class OpenModel:
                 "choose one with load_weights and prefix="
             )
 
-    def spec_of(self, layer: ModelLayer, residual: bool) -> Spec:
+    def spec_of(self, layer: Layer, residual: bool) -> Spec:
         """The config's spec for a layer, with the norm offset that these weights need."""
         with errors_about(self.require_config().label):
             spec = layer.spec(residual)
@@ -120,9 +128,10 @@ class OpenModel:
         if not (isinstance(spec, ResidualSpec) and spec.norm.offset):
             return spec
         if self.has_offset_stored is None:
+            kernel = self.known_layers["0"][0].entry["offset_stored_with_conv"]
             raise BlockforgeError(
                 f"{self.label}: cannot tell whether mlx-lm has added 1 to the norm's weight, "
-                f"because no {layer.entry['offset_stored_with_conv']} shows it; give the whole "
+                f"because no {kernel} shows it; give the whole "
                 "checkpoint, or write the spec with the right `norm.offset` and use load_weights"
             )
         return spec.replace(norm={"offset": 0}) if self.has_offset_stored else spec

@@ -8,6 +8,7 @@ from blockforge.checkpoint.mismatches import CheckpointError, errors_about, find
 from blockforge.checkpoint.model import OpenModel
 from blockforge.checkpoint.packings import with_stored_packings
 from blockforge.errors import BlockforgeError
+from blockforge.layouts.key_map import KeyMap
 from blockforge.layouts.location import Location
 from blockforge.layouts.stored_tensor import StoredTensor
 from blockforge.spec import DenseSpec, Packing, ResidualSpec, Spec
@@ -42,7 +43,7 @@ def plan_block(
     spec: Spec,
     prefix: str = "",
     layout: str | None = None,
-    key_map: Mapping[str, str] | None = None,
+    key_map: KeyMap | None = None,
     dtypes: Mapping[str, str] | None = None,
 ) -> Plan:
     """The plan for the block at a prefix. Raises CheckpointError if the tensors don't fit.
@@ -84,7 +85,7 @@ def find_stored_form(
     spec: Spec,
     prefix: str = "",
     layout: str | None = None,
-    key_map: Mapping[str, str] | None = None,
+    key_map: KeyMap | None = None,
 ) -> tuple[Spec, Location]:
     """The spec with the checkpoint's own quantization, and where it lies. No shard is opened."""
     # Read first, so that a damaged file is not reported as a wrong layout.

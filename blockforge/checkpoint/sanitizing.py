@@ -17,7 +17,13 @@ from blockforge.checkpoint.model import OpenModel
 from blockforge.checkpoint.plan import Plan
 from blockforge.errors import BlockforgeError, listed, shown
 from blockforge.layouts.catalog import OWN_LAYOUT, find_layout
-from blockforge.layouts.key_map import checked_key_map, ffn_names, mappable_keys
+from blockforge.layouts.key_map import (
+    KeyMap,
+    checked_key_map,
+    ffn_names,
+    mappable_keys,
+    passed_over,
+)
 from blockforge.layouts.names import joined
 from blockforge.nn.block import Block
 from blockforge.nn.requirements import require_own_layers
@@ -31,7 +37,7 @@ class _Request(NamedTuple):
 
     prefix: str
     layout: str | None
-    key_map: Mapping[str, str] | None
+    key_map: KeyMap | None
 
 
 # By the id of each array that we have returned and that is still alive, the requests that it has
@@ -44,7 +50,7 @@ def sanitize(
     weights: Mapping[str, mx.array] | ModelSource,
     prefixes: Mapping[str, str] | None = None,
     layout: str | None = None,
-    key_map: Mapping[str, str] | None = None,
+    key_map: KeyMap | None = None,
 ) -> dict[str, mx.array]:
     """Give the tensors of each block in a model that block's own keys, shapes and dtypes.
 
@@ -148,17 +154,17 @@ def _requests_for(
     blocks: Mapping[str, Block],
     prefixes: Mapping[str, str],
     layout: str | None,
-    key_map: Mapping[str, str],
+    key_map: KeyMap,
 ) -> dict[str, _Request]:
     """What applies to each block. A model may have dense blocks beside mixtures."""
     specs = {path: block.requested_spec for path, block in blocks.items()}
     keys = {path: mappable_keys(spec) for path, spec in specs.items()}
-    key_map = checked_key_map(key_map, {key: 0 for some in keys.values() for key in some})
+    names = checked_key_map(key_map, {key: 0 for some in keys.values() for key in some})
     # If it holds no block, each is given it, and the error says what it has no place for.
     held = [path for path in specs if layout and find_layout(layout).holds(specs[path])] or specs
     requests = {}
     for path, prefix in _prefixes_of(list(blocks), prefixes).items():
-        renamed = {key: key_map[key] for key in keys[path] if key in key_map}
+        renamed = {key: names[key] for key in keys[path] if key in names} | passed_over(key_map)
         request = _Request(prefix, layout if path in held else None, renamed)
         if parameters_of(blocks[path]).keys() <= blocks[path].keys_of_parameters().keys():
             requests[path] = request

@@ -1,7 +1,7 @@
 """Writing a block and its spec to one safetensors file."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from blockforge.backend import mx
@@ -12,7 +12,7 @@ from blockforge.checkpoint.norms import norms_to_write
 from blockforge.checkpoint.overwriting import require_no_loss
 from blockforge.errors import BlockforgeError, shown
 from blockforge.layouts.catalog import find_layout, float_ffn
-from blockforge.layouts.key_map import checked_key_map, ffn_names, in_full, mappable_keys
+from blockforge.layouts.key_map import KeyMap, checked_key_map, ffn_names, in_full, mappable_keys
 from blockforge.layouts.location import Location
 from blockforge.nn.block import Block
 from blockforge.nn.requirements import require_own_layers
@@ -29,7 +29,7 @@ def save(
     layout: str | None = None,
     prefix: str | None = "",
     norms: Sequence[str] = (),
-    key_map: Mapping[str, str] | None = None,
+    key_map: KeyMap | None = None,
 ) -> None:
     """Write a block's weights and spec. An old file stays whole until the new one is complete.
 
@@ -71,7 +71,7 @@ def location_to_write(
     prefix: str,
     layout: str | None = None,
     norms: Sequence[str] = (),
-    key_map: Mapping[str, str] | None = None,
+    key_map: KeyMap | None = None,
 ) -> Location:
     stated = None if layout is None else find_layout(layout)
     location = stated_location(spec, prefix, stated)

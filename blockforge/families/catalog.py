@@ -17,6 +17,10 @@ Family = Mapping[str, Any]
 WRAPPER: Any = object()
 
 
+class UnknownFamily(BlockforgeError):
+    """The table has no entry for a config, as opposed to one that refuses it."""
+
+
 @cache
 def all_families() -> dict[str, Family]:
     """Each entry of table/, with what it inherits through `like`. table/README.md has the keys."""
@@ -94,9 +98,7 @@ def _named(name: object) -> Family:
         FamilyEntry.model_validate(families[name])  # only those in use, to keep start-up short
         return families[name]
     near = closest(name, families)
-    raise BlockforgeError(
-        f"the model family {shown(name)} is not supported"
+    raise UnknownFamily(
+        f"the model family {shown(name)} is not supported by the table"
         + (f" (the nearest name is {near!r})" if near else "")
-        + ". Its FFN may differ from those that look like it, so nothing is guessed: "
-        "write the spec by hand, load it with load_weights, and check it with verify"
     )

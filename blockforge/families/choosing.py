@@ -1,13 +1,33 @@
 """Choosing one layer of a model's config."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Integral
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 from blockforge.errors import BlockforgeError, shown
 from blockforge.families.catalog import find_family
 from blockforge.families.layers import ModelLayer, layers_of
+from blockforge.layouts.location import Location
 from blockforge.spec import ResidualSpec, Spec
+
+
+class Layer(Protocol):
+    """One layer of a model, from the table or from upstream's code."""
+
+    @property
+    def number(self) -> int: ...
+
+    @property
+    def has_ffn(self) -> bool: ...
+
+    def spec(self, residual: bool) -> Spec: ...
+
+    def locations(self) -> Iterator[Location]: ...
+
+    def usual_location(self) -> Location: ...
+
+
+AnyLayer = TypeVar("AnyLayer", bound=Layer)
 
 
 def choose_layer(
@@ -16,19 +36,26 @@ def choose_layer(
     stack: str | None = None,
     residual: bool = False,
 ) -> ModelLayer:
+    """One layer of a family in the table."""
+    return choose_among(layers_of(*find_family(config), stack), layer, residual)
+
+
+def choose_among(layers: Sequence[AnyLayer], number: int | None, residual: bool) -> AnyLayer:
     """The layer with this number, which may be left out where all layers are alike."""
-    layers = layers_of(*find_family(config), stack)
-    count = len(layers)
-    if layer is None:
+    if number is None:
         _require_alike(layers, residual)
-    elif isinstance(layer, bool) or not isinstance(layer, Integral) or layer not in range(count):
+        return layers[0]
+    by_number = {layer.number: layer for layer in layers}
+    if isinstance(number, bool) or not isinstance(number, Integral) or number not in by_number:
+        last = len(layers) - 1
+        numbers = f"0 to {last}" if layers[-1].number == last else _numbers(list(by_number))
         raise BlockforgeError(
-            f"no layer {shown(layer)}: this model has {count}, numbered 0 to {count - 1}"
+            f"no layer {shown(number)}: this model has {len(layers)}, numbered {numbers}"
         )
-    return layers[layer or 0]
+    return by_number[number]
 
 
-def _require_alike(layers: list[ModelLayer], residual: bool) -> None:
+def _require_alike(layers: Sequence[Layer], residual: bool) -> None:
     kinds: dict[Spec | str, list[int]] = {}
     for layer in layers:
         try:

@@ -1,6 +1,5 @@
 """A family's entry as it applies to one layer of one config: its spec, and where it may lie."""
 
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -89,10 +88,6 @@ class ModelLayer(NamedTuple):
         """The first of `locations`, without what a checkpoint may put before the base model."""
         block = as_list(self.entry["block"])[0].format(layer=self.number)
         return Location(joined(block, as_list(self.entry["module"])[0]), layouts_in(self.entry)[0])
-
-    def as_pattern(self, prefix: str) -> str:
-        """One of this layer's prefixes, with `{layer}` for its number."""
-        return re.sub(rf"(?<![^.]){self.number}(?![^.])", "{layer}", prefix, count=1)
 
     def has_offset_stored(self, names: Collection[str], shape_of: ShapeOf) -> bool | None:
         """Whether mlx-lm has added the norm's offset to its weight. None if nothing shows it."""

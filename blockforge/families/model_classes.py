@@ -33,13 +33,18 @@ def foreign_classes(family: Family, config: Mapping[str, Any]) -> list[ForeignCl
         own |= _stems_of(all_families()[wrapper["model_type"]])
     found: dict[str, ForeignClass] = {}
     for field, name in (*_classes_in(wrapper), *_classes_in(config)):
-        stem = _plain(_AROUND_NAME.sub("", str(name)))
+        stem = stem_of(str(name))
         if stem in own or name == _ANY_FAMILY:
             continue
         other = _families_by_stem().get(stem)
         if other is None or "wraps" not in other:  # a wrapper has no FFN of its own
             found.setdefault(stem, ForeignClass(field, name, other))
     return list(found.values())
+
+
+def stem_of(class_name: str) -> str:
+    """The model's own name in that of a class: `llama` for `LlamaForCausalLM` or `LlamaConfig`."""
+    return _plain(_AROUND_NAME.sub("", class_name))
 
 
 def _classes_in(config: Mapping[str, Any]) -> Iterator[tuple[str, object]]:

@@ -47,7 +47,7 @@ class FoundFFN(NamedTuple):
 
 def is_torch_module(value: object) -> bool:
     """It imports nothing: whoever has such a module has imported PyTorch."""
-    return "torch" in sys.modules and isinstance(value, sys.modules["torch"].nn.Module)
+    return (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.nn.Module)
 
 
 def view_of(model: Any) -> Any:
@@ -164,17 +164,24 @@ def _identify(subject: Subject) -> Identified:
 
 def _identified(view: Any, path: str, module: Any) -> FoundFFN | None:
     """None for a module that is no function of one input."""
-    try:
-        found = _identify(view.subject(module))
-    except NeedsMoreInputs:
-        return None
-    except NotExpressible as reason:
-        return FoundFFN(path, None, str(reason))
+    if (likeness := view.likeness(module)) not in view.identified:
+        view.identified[likeness] = _spec_or_reason(view, module)
+    if not isinstance(found := view.identified[likeness], Identified):
+        return None if found is None else FoundFFN(path, None, found)
     is_bare_experts = found.spec.ffn_spec.type != "moe" and any(
         len(view.shapes.get(joined(path, one.names[0]), ())) == 3 and not one.unit_axes
         for one in found.tensors.values()
     )
     return None if is_bare_experts else FoundFFN(path, found.under(path))
+
+
+def _spec_or_reason(view: Any, module: Any) -> Identified | str | None:
+    try:
+        return _identify(view.subject(module))
+    except NeedsMoreInputs:
+        return None
+    except NotExpressible as reason:
+        return str(reason)
 
 
 def _own_block(path: str, block: Block) -> FoundFFN:
@@ -236,7 +243,7 @@ def _is_mixture(shapes: dict[str, Shape]) -> bool:
         s
         for s in routers
         if routers.count(s) > 1
-        and any(s[0] % r[0] == 0 and s[0] > r[0] > 1 and s[1] == r[1] for r in routers)
+        and any(s[0] > r[0] > 1 and s[0] % r[0] == 0 and s[1] == r[1] for r in routers)
     ]
     is_stacked = any(
         count in r and set(r) & set(widths) for count, *widths in stacks for r in routers

@@ -223,8 +223,10 @@ class MLXModel:
     """A whole MLX model, in which to look for FFNs."""
 
     subject, children = MLXSubject, staticmethod(_children)
+    likeness = id  # each module is tried by itself
 
     def __init__(self, model: nn.Module) -> None:
+        self.identified: dict[int, Any] = {}  # by likeness
         self.root, self.layers = model, linear_layers(model)
         self.shapes = weight_shapes(model, self.layers)
 

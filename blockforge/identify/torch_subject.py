@@ -7,7 +7,8 @@ The view of the weight that reaches one shows whether it is transposed, and whic
 import copy
 import mmap
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from math import prod
@@ -254,12 +255,37 @@ class TorchModel:
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.root = model
+        self.identified: dict[Hashable, Any] = {}  # by likeness
         self.shapes = {name: tuple(tensor.shape) for name, tensor in weights_of(model).items()}
         self.layers = {
             path: matrix
             for path, module in model.named_modules()
             if (matrix := _as_matrix(path, module))
         }
+
+    @staticmethod
+    def likeness(module: torch.nn.Module) -> Hashable:
+        """Equal for modules that differ only in their weights' values, which no trial reads."""
+        weights = {id(one) for one in weights_of(module).values()}
+        seen: dict[int, int] = {}
+
+        def of(value: Any) -> Hashable:
+            if value is None or type(value) in (bool, int, float, str):
+                return repr(value)
+            if type(value) in (dict, OrderedDict):
+                return tuple((of(key), of(item)) for key, item in value.items())
+            if type(value) in (list, tuple, set):
+                return type(value), *map(of, value)
+            if type(value) is partial:
+                return partial, of(value.func), of(value.args), of(value.keywords)
+            if id(value) in seen:
+                return "again", seen[id(value)]
+            seen[id(value)] = len(seen)
+            if isinstance(value, torch.nn.Module):
+                return id(type(value)), of(vars(value))
+            return (value.shape, value.dtype) if id(value) in weights else id(value)
+
+        return of(module)
 
     @staticmethod
     def children(module: torch.nn.Module) -> list[tuple[str, torch.nn.Module]]:
@@ -271,7 +297,7 @@ class TorchModel:
     ) -> Iterator[None]:
         """Meanwhile, each linear layer gives `stand_in` its input and that input's first rows.
 
-        The model runs in float32, with zeros for its matrices and for what is on the meta device.
+        The model runs in float32, with other values for its weights and for what is on meta.
         """
 
         def forward(matrix: Matrix, x: torch.Tensor) -> torch.Tensor:
@@ -280,12 +306,15 @@ class TorchModel:
             return result[torch.arange(len(flat)) % rows].reshape(*x.shape[:-1], matrix.outputs)
 
         with ExitStack() as undo, torch.no_grad(), torch.random.fork_rng([]):
+            filler = torch.linspace(0.3, 0.7, 2**20, dtype=torch.float32, device="cpu")
             for path, module in self.root.named_modules():
                 for place in (module._parameters, module._buffers, vars(module)):
                     undo.callback(_restore, place, dict(place))
                 for place in (module._parameters, module._buffers):
                     place |= {
-                        name: _for_watching(one) for name, one in place.items() if one is not None
+                        name: _for_watching(one, filler)
+                        for name, one in place.items()
+                        if one is not None
                     }
                 module.training = False
                 if path in self.layers:
@@ -302,10 +331,13 @@ def _as_matrix(path: str, module: Any) -> Matrix | None:
     return Matrix(f"{path}.weight", inputs, outputs, bias=bias, transposed=is_transposed)
 
 
-def _for_watching(tensor: torch.Tensor) -> Any:
+def _for_watching(tensor: torch.Tensor, filler: torch.Tensor) -> Any:
     if not tensor.is_floating_point():
         return torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor.cpu()
-    if tensor.is_meta or tensor.ndim > 1:
+    if tensor.is_meta or tensor.ndim > 1 or isinstance(tensor, torch.nn.Parameter):
+        # Zeros would hide a step with weights inside an FFN: a PReLU would pass for a ReLU.
+        if tensor.numel() <= len(filler):
+            return filler[: tensor.numel()].view(tensor.shape)
         return unbacked_zeros(tuple(tensor.shape))
     return tensor.detach().to("cpu", torch.float32, copy=True)
 

@@ -5,8 +5,11 @@ from collections.abc import Callable, Collection, Mapping
 from blockforge.errors import BlockforgeError, shown, suggestion
 from blockforge.layouts.catalog import OWN_LAYOUT, all_layouts, float_ffn, without_inner_norm
 from blockforge.layouts.location import Location, is_inner_norm, is_norm
-from blockforge.layouts.names import joined
+from blockforge.layouts.names import joined, start_of
 from blockforge.spec import Spec
+
+# A stored name that is mapped to None is no part of the block, though it lies beside its tensors.
+KeyMap = Mapping[str, str | None]
 
 
 def mappable_keys(spec: Spec) -> list[str]:
@@ -15,20 +18,32 @@ def mappable_keys(spec: Spec) -> list[str]:
     return list(dict.fromkeys([*(key.rpartition(".")[0] for key in keys), *keys]))
 
 
-def checked_key_map(key_map: Mapping[str, str], ours: Collection[str]) -> dict[str, str]:
+def checked_key_map(key_map: KeyMap, ours: Collection[str]) -> dict[str, str]:
     """From our keys to stored names. A map that is written the other way round is turned."""
     if not isinstance(key_map, Mapping) or not all(
-        isinstance(name, str) for pair in key_map.items() for name in pair
+        isinstance(key, str) and isinstance(name, str | None) for key, name in key_map.items()
     ):
         raise BlockforgeError(f"key_map must map names to names, not be {shown(key_map)}")
-    if not (unknown := [key for key in key_map if key not in ours]):
-        return dict(key_map)
-    inverse = {stored: key for key, stored in key_map.items()}
-    if len(inverse) == len(key_map) and all(key in ours for key in inverse):
+    names = {key: name for key, name in key_map.items() if name is not None}
+    if not (unknown := [key for key in names if key not in ours]):
+        return names
+    inverse = {stored: key for key, stored in names.items()}
+    if len(inverse) == len(names) and all(key in ours for key in inverse):
         return inverse
     raise BlockforgeError(
         f"key_map: the block has no {shown(unknown[0])}; {suggestion(unknown[0], ours)}"
     )
+
+
+def passed_over(key_map: KeyMap) -> dict[str, None]:
+    return {name: None for name, key in key_map.items() if key is None}
+
+
+def key_map_of(location: Location) -> dict[str, str | None]:
+    """What a user writes to get this location's names."""
+    start = start_of(location.prefix)
+    renamed = {key: name.removeprefix(start) for key, name in location.renamed.items()}
+    return {**renamed, **{path.removeprefix(start): None for path in location.passed_over}}
 
 
 def in_full(

@@ -66,7 +66,8 @@ experts:
     flat: true
     distinctive: true
   separate-dbrx: {at: "experts.{expert}", like: meta, up: v1}
-  stacked-transposed: {at: experts, like: phi3, suffixes: {weight: ""}, transposed: true}
+  stacked-transposed:
+    {at: experts, like: phi3, suffixes: {weight: "", bias: _bias}, transposed: true}
   gpt-oss:
     at: experts
     like: phi3

@@ -31,6 +31,7 @@ class Location(NamedTuple):
     # From the block's layers or weight keys to full names that replace the layout's. A renamed
     # tensor keeps the layout's fusing and transposition.
     renamed: Mapping[str, str] = MappingProxyType({})
+    passed_over: tuple[str, ...] = ()  # full paths beside the block's tensors that are not its own
 
     def stored_tensors(self, spec: Spec) -> dict[str, StoredTensor]:
         """The stored form of each of the block's tensors, by weight key."""
@@ -81,8 +82,8 @@ class Location(NamedTuple):
                 others += filter(_LAYERS_NORM.fullmatch, children)
             paths = [joined(module, other) for other in others]
             paths += [joined(self.prefix, sibling) for sibling in self.layout.siblings]
-            starts = tuple(map(start_of, paths))
-            found += [name for name in here if not name.startswith(starts)]
+            starts = tuple(map(start_of, [*paths, *self.passed_over]))
+            found += [name for name in here if not f"{name}.".startswith(starts)]
         return list(dict.fromkeys(found))
 
     def stored_tensor(self, spec: Spec, key: str) -> StoredTensor | None:
@@ -134,7 +135,7 @@ def best_locations(spec: Spec, choices: Iterable[Location], names: TensorNames) 
     ffn = float_ffn(spec)
     ranked: dict[tuple[StoredTensor, ...], tuple[int, Location]] = {}
     for choice in sorted(choices, key=lambda choice: not has_norms(choice.norms, names)):
-        if choice.layout.holds(ffn):
+        if all(choice.stored_tensor(ffn, key) for key in ffn.tensors()):
             stored = tuple(choice.stored_tensors(ffn).values())
             ranked.setdefault(stored, (sum(names.count(one.names) for one in stored), choice))
     most = max((present for present, _ in ranked.values()), default=0)

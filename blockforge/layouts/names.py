@@ -3,6 +3,7 @@
 from bisect import bisect_left
 from collections.abc import Collection, Iterator
 from functools import cached_property
+from itertools import accumulate
 
 
 def joined(prefix: str, name: str) -> str:
@@ -12,6 +13,11 @@ def joined(prefix: str, name: str) -> str:
 def start_of(prefix: str) -> str:
     """How the names under a prefix begin."""
     return f"{prefix}." if prefix else ""
+
+
+def paths_to(name: str) -> list[str]:
+    """`a`, `a.b` and `a.b.c`, for `a.b.c`."""
+    return list(accumulate(name.split("."), joined))
 
 
 class TensorNames(Collection[str]):

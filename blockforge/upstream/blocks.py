@@ -6,31 +6,37 @@ from typing import Any
 
 from blockforge.backend import mx
 from blockforge.checkpoint.loading import build_planned
-from blockforge.checkpoint.model import OpenModel
 from blockforge.checkpoint.plan import plan_block
 from blockforge.config.parse import parse_spec
 from blockforge.errors import BlockforgeError, listed, shown
 from blockforge.identify.blocks import block_of
 from blockforge.identify.finding import is_torch_module
 from blockforge.identify.identifying import Identified
+from blockforge.layouts.names import paths_to
 from blockforge.nn.block import Block
-from blockforge.sources.checkpoint import Checkpoint
 from blockforge.sources.folders import ModelSource
 from blockforge.spec import Spec
+from blockforge.upstream.model import UpstreamModel
 
 
 def load_blocks(
     source: ModelSource | Any,
     residual: bool = False,
     dtype: Any = None,
+    *,
+    trust_remote_code: bool = False,
 ) -> "Blocks":
     """Open a model once, for all the FFNs of all its stacks.
+
+    A family that is not in the table is read off its code in transformers or diffusers, which
+    needs the extra `[torch]`.
 
     Args:
         source: A folder, a safetensors file with a config beside or inside it, or a Hub id. Or a
             PyTorch model, whose module paths are then the keys.
         residual: Whether each block has its layer's norm and skip connection.
         dtype: What to cast the weights to. By default they keep the checkpoint's.
+        trust_remote_code: Whether to run the Python files that the config's `auto_map` names.
 
     Returns:
         A read-only mapping from each FFN's prefix to its block, in the order of the layers. Each
@@ -46,28 +52,29 @@ def load_blocks(
     """
     if is_torch_module(source):
         return _blocks_of_module(source, residual, dtype)
-    return _blocks_of_checkpoint(OpenModel(Checkpoint(source)), residual, dtype)
+    return _blocks_of_checkpoint(UpstreamModel(source, trust_remote_code), residual, dtype)
 
 
-def _blocks_of_checkpoint(model: OpenModel, residual: bool, dtype: Any) -> "Blocks":
+def _blocks_of_checkpoint(model: UpstreamModel, residual: bool, dtype: Any) -> "Blocks":
     def load(spec: Spec, prefix: str) -> Block:
         return build_planned(plan_block(model, spec, prefix))
 
     def left() -> dict[str, str]:
         known = {*loaders, *refused}
-        reason = (
-            "the model's config, as far as it is read, describes no FFN here; write its spec by "
-            "hand, and use load_weights"
+        around = {path for prefix in known for path in paths_to(prefix)}
+        reason = model.why_no_towers or (
+            "the model's config or code, as far as it is read, describes no FFN here; write its "
+            "spec by hand, and use load_weights"
         )
         return refused | {
             prefix: f"{model.label}: {prefix}: {reason}"
             for prefix in model.ffn_prefixes
-            if prefix not in known and prefix.rpartition(".")[0] not in known
+            if known.isdisjoint(paths_to(prefix)) and prefix not in around
         }
 
     loaders: dict[str, Callable[[], Block]] = {}
     refused: dict[str, str] = {}
-    for layer in model.stored_layers():
+    for _, layer in model.stored_layers():
         try:
             spec = model.spec_of(layer, residual)
         except BlockforgeError as error:

@@ -1,9 +1,10 @@
 """Keeping upstream's warnings from the user."""
 
 import logging
+import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 
 
 @contextmanager
@@ -12,7 +13,8 @@ def quietly() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.WARNING)
     try:
-        with warnings.catch_warnings(action="ignore"):
+        # What it prints must not end up in the YAML that `import` writes.
+        with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
             yield
     finally:
         logging.disable(before)

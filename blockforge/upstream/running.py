@@ -1,13 +1,16 @@
 """Finding a PyTorch model's FFNs with no example input, by making one up where it is needed."""
 
 import inspect
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
-from blockforge.identify.finding import INLINE, FoundFFN, find_ffns
+from blockforge.identify.finding import ATTENTION, INLINE, FoundFFN, find_ffns
 from blockforge.identify.identifying import Identified
+from blockforge.layouts.names import paths_to
 from blockforge.spec import ResidualSpec
 from blockforge.upstream.quiet import quietly
 
@@ -16,7 +19,7 @@ NO_RESIDUAL = (
     "residual off, or write the residual spec by hand and check it with verify"
 )
 _TOKENS = 4
-_NO_RUN = "it is written inline in its layer, and that did not run on a made-up input"
+_NO_RUN = "has its FFN written inline, and did not run on a made-up input"
 
 
 def ffns_of(model: Any) -> list[FoundFFN]:
@@ -25,23 +28,42 @@ def ffns_of(model: Any) -> list[FoundFFN]:
         found = find_ffns(model)
         if layers := [one.path for one in found if one.reason == INLINE]:
             found = find_ffns(model, lambda: run_layers(model, layers))
-    found = [one for one in found if not _is_head(model, one.path)]
+    found = [one for one in found if not _is_lookalike(model, one)]
     ffns: dict[str, FoundFFN] = {}
     paths = [one.path for one in found]
     for path, identified, reason in found:
         identified = identified and _without_norms(identified)
+        if (
+            identified
+            and identified.spec.type == "moe"
+            and _has_capacity(model.get_submodule(path))
+        ):
+            identified, reason = None, "it drops the tokens that are beyond an expert's capacity"
         if identified and paths.count(path) > 1:  # several are inline in one layer
             path = next(iter(identified.tensors.values())).names[0].rpartition(".")[0]
-        ffns[path] = FoundFFN(path, identified, _NO_RUN if reason == INLINE else reason)
+        if reason:
+            subject = f"upstream's {type(model.get_submodule(path)).__name__}"
+            reason = (
+                f"{subject} {_NO_RUN}"
+                if reason == INLINE
+                else f"no spec expresses {subject}: {reason}"
+            )
+        ffns[path] = FoundFFN(path, identified, reason)
     return list(ffns.values())
 
 
-def _is_head(model: Any, path: str) -> bool:
-    """A language model's head may have an FFN's shape, with the vocabulary as its output."""
+def _is_lookalike(model: Any, found: FoundFFN) -> bool:
+    """Embeddings, and the head that gives a language model's logits, may have an FFN's shapes."""
+    module = model.get_submodule(found.path)
     with suppress(AttributeError, NotImplementedError):
-        logits = model.get_output_embeddings()
-        return any(one is logits for one in model.get_submodule(path).modules())
-    return False
+        if model.get_output_embeddings() in module.modules():
+            return True
+    return not found.identified and "embed" in type(module).__name__.lower()
+
+
+def _has_capacity(mixture: Any) -> bool:
+    """No trial has enough tokens to reach one."""
+    return any("capacity" in name for module in mixture.modules() for name in vars(module))
 
 
 def _without_norms(found: Identified) -> Identified:
@@ -55,13 +77,34 @@ def run_layers(model: Any, paths: list[str]) -> None:
     """Run each layer alone or, where that fails, the smallest part around it that will run."""
     has_run: dict[str, bool] = {}
     for path in paths:
-        parts = path.split(".")
-        around = [".".join(parts[:length]) for length in range(len(parts), -1, -1)]
-        for one in () if any(map(has_run.get, around)) else around:
+        around = [*reversed(paths_to(path)), ""]
+        if any(map(has_run.get, around)) or _run_without_attention(model.get_submodule(path)):
+            continue
+        for one in around:
             if one not in has_run:
                 has_run[one] = _run(model.get_submodule(one))
             if has_run[one]:
                 break
+
+
+def _run_without_attention(layer: Any) -> bool:
+    """Attention is what needs masks and positions. A layer expects a tensor of it, or a tuple."""
+
+    def passed_on(in_tuple: bool, *args: Any, **kwargs: Any) -> Any:
+        x = next(one for one in (*args, *kwargs.values()) if isinstance(one, torch.Tensor))
+        return (x, None) if in_tuple else x
+
+    children = dict(layer.named_children())
+    names = [n for n, one in children.items() if ATTENTION.search(type(one).__name__)]
+    for in_tuple in (True, False):
+        with ExitStack() as undo:
+            for name in names:
+                undo.enter_context(
+                    patch.object(children[name], "forward", partial(passed_on, in_tuple))
+                )
+            if _run(layer):
+                return True
+    return False
 
 
 def _run(module: Any) -> bool:
@@ -93,7 +136,7 @@ def _made_up(module: Any, name: str, is_main: bool) -> Any:
         return torch.randn(1, getattr(config, "num_channels", 3), *sizes)
     if name == "input_values":
         return torch.randn(1, 4000)
-    if is_main or name.endswith("hidden_states"):
+    if is_main or name.endswith(("hidden_states", "_feats")):
         first = next(one for one in module.modules() if isinstance(one, torch.nn.Linear))
         return torch.randn(1, _TOKENS, first.in_features)
-    return None
+    return (2, _TOKENS // 2) if name == "input_dimensions" else None

@@ -380,3 +380,15 @@ def test_experts_of_any_size_and_in_any_files(tmp_path, inner_dim, spread):
     for file, tensors in files.items():
         write(tmp_path / f"{file}.safetensors", tensors)
     assert bits(bf.load_weights(bf.build(block.spec), tmp_path)) == bits(block)
+
+
+def test_key_map_passes_over_what_is_mapped_to_none(tmp_path):
+    ours, others = tensors_for(GATED), {"ff.conv.weight": mx.ones(2), "ff.scale": mx.ones(1)}
+    path = write(tmp_path / "w", {f"ff.{key}": array for key, array in ours.items()} | others)
+    assert "no place for ff.scale" in refusal(GATED, path, "ff", key_map={"conv": None})
+    block = bf.load_weights(bf.build(GATED), path, "ff", key_map={"conv": None, "scale": None})
+    assert bits(block) == bits(ours)
+    assert bf.sanitize(block, path, {"": "ff"}, key_map={"conv": None, "scale": None}).keys() == {
+        *ours,
+        *others,
+    }

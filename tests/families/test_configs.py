@@ -133,7 +133,11 @@ def test_a_config_that_names_a_field_otherwise_is_read():
 @pytest.mark.parametrize(
     ("config", "options", "cause"),
     [
-        ({"model_type": "apertus", "hidden_size": 8}, {}, "'apertus' is not supported.*by hand"),
+        (
+            {"model_type": "apertus", "hidden_size": 8},
+            {},
+            "'apertus' is not supported by the table",
+        ),
         ({"model_type": "llava", "text_config": {"model_type": "x"}}, {}, "'x' is not supported"),
         ({"model_type": "gemma3"}, {}, "no `text_config`"),
         ({"hidden_size": 8, "intermediate_size": 16}, {}, "no `model_type`"),

@@ -57,7 +57,7 @@ def test_a_quantized_folder_gives_its_quantization(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model_type", "cause"), [("deepseek_v3", "--layer"), ("phimoe", "write the spec by hand")]
+    ("model_type", "cause"), [("deepseek_v3", "--layer"), ("apertus", "no spec expresses")]
 )
 def test_a_refusal_names_the_file_and_prints_no_spec(model_type, cause, tmp_path):
     config = write_config(tmp_path / "config.json", model_type=model_type)

@@ -8,6 +8,7 @@ from families.upstream import Seen, assert_computes, layers_in, observe_ffn, tin
 from torch import nn
 
 import blockforge as bf
+from blockforge.identify import finding
 
 
 @pytest.mark.parametrize(
@@ -80,3 +81,52 @@ def test_each_block_is_one_bare_ffn():
     assert list(blocks) == list(expected)
     for path, y in expected.items():
         assert_computes(blocks[path], Seen(x.numpy(), y.numpy()))
+
+
+class Scaled(nn.Module):
+    def __init__(self, factor):
+        super().__init__()
+        self.a, self.b, self.factor = nn.Linear(8, 16), nn.Linear(16, 8), factor
+
+    def forward(self, x):
+        return self.b(self.a(x).relu() * self.factor)
+
+
+def test_alike_layers_are_tried_once_and_no_others_are_taken_for_them(monkeypatch):
+    trials, identify = [], finding.identify
+    monkeypatch.setattr(finding, "identify", lambda one: trials.append(one) or identify(one))
+    layers = [mlp(nn.GELU()), mlp(nn.GELU()), mlp(nn.GELU("tanh")), Scaled(1), Scaled(2)]
+    layers += [Scaled(torch.tensor(1.0)), Scaled(torch.tensor(2.0))]
+    blocks = bf.load_blocks(nn.ModuleList(layers))
+    activations = [block.spec.activation for block in blocks.values()]
+    assert activations == ["gelu", "gelu", "gelu_tanh", "relu", "relu"]
+    assert list(blocks.left) == ["4", "6"] and len(trials) == 6
+
+
+class InlineWith(nn.Module):
+    """A layer that has a step with weights between its two projections."""
+
+    def __init__(self, step):
+        super().__init__()
+        self.attention, self.a, self.b = nn.Identity(), nn.Linear(8, 16), nn.Linear(16, 8)
+        self.prelu, self.conv = nn.PReLU(), nn.Conv1d(16, 16, 3, padding=1, bias=False)
+        self.register_buffer("shift", torch.ones(16), persistent=False)
+        self.step = step
+
+    def forward(self, x, mask):
+        return self.b(self.step(self, self.a(x)))
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda layer, h: layer.prelu(h),
+        lambda layer, h: (h + layer.shift).relu(),
+        lambda layer, h: (h + layer.conv(h.mT).mT).relu(),
+    ],
+)
+def test_a_weight_on_the_meta_device_is_not_taken_for_zero(step):
+    with torch.device("meta"):
+        model = nn.ModuleList([InlineWith(step), InlineWith(lambda _, h: h.relu())])
+    blocks = bf.load_blocks(model)
+    assert list(blocks) == ["1"] and list(blocks.left) == ["0"]

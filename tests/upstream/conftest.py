@@ -1,0 +1,1 @@
+from sources.conftest import hub  # noqa: F401
