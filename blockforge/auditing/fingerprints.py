@@ -6,7 +6,9 @@ import numpy as np
 
 from blockforge.auditing.weights import Weight
 from blockforge.backend import mx, nn
+from blockforge.identify.mlx_subject import as_expert_linear, is_switch_layer
 from blockforge.nn.layers import packing_of
+from blockforge.spec import Packing
 from blockforge.verification.capture import Floats
 
 _SIDE = 48
@@ -28,8 +30,9 @@ def likeness(upstream: Floats, port: Floats) -> float:
 
 def weights_by_holder(model: nn.Module) -> Iterator[tuple[str, Weight]]:
     """Every matrix of a model, with the path of the module that holds it."""
-    for path, module in model.named_modules():
-        if "scales" in module and all(hasattr(module, name) for name in ("bits", "mode")):
+    for path, found in model.named_modules():
+        module = as_expert_linear(found) if is_switch_layer(found) else found
+        if "scales" in module and all(getattr(module, name, None) for name in Packing._fields):
             yield path, Weight.of(module, packing_of(module))
             continue
         for array in module.values():

@@ -29,7 +29,7 @@ def audit(
     run_port: Run | None = None,
     run_upstream: Run | None = None,
     *,
-    only: str | Sequence[str] = (),
+    only: str | list[str] | tuple[str, ...] = (),
 ) -> AuditReport:
     """Check every FFN of an MLX model against upstream's, and name what differs.
 
@@ -66,7 +66,7 @@ def audit(
     with _progress() as progress:
         task = progress.add_task("finding the FFNs", total=None)
         theirs = ffns_of_upstream(upstream, run_upstream)
-        chosen = _chosen(theirs, [only] if isinstance(only, str) else only)
+        chosen = _chosen(theirs, only if isinstance(only, list | tuple) else [only])
         pairing = Pairing(port, ours := ffns_of_port(port, run_port))
         progress.update(task, description="comparing")
         rows = [_row(ffn, theirs, pairing) for ffn in progress.track(chosen, task_id=task)]

@@ -135,11 +135,21 @@ def test_experts_in_a_list_do_not_pass_without_their_routing():
     assert statuses(bf.audit(port, upstream)) == ["unchecked"]
 
 
-def test_experts_that_the_layer_routes_are_unchecked():
+@pytest.mark.parametrize("mode", [None, "mxfp4"])
+def test_experts_that_the_layer_routes_are_unchecked(mode):
     upstream = blocks_of(MOE | {"shared": None}, 1)
     experts = SwitchGLU(64, 64, 8).update(upstream["model.layers.0.mlp"].experts.parameters())
+    if mode:
+        nn.quantize(experts, mode=mode)
     (row,) = bf.audit(Holder(switch=experts), upstream).rows
     assert (row.status, row.port) == ("unchecked", "switch") and "no mixture" in row.cause
+
+
+def test_experts_with_a_second_scale_are_not_taken_for_ours():
+    experts = SwitchGLU(64, 64, 8)
+    for name in ("gate_proj", "up_proj", "down_proj"):
+        experts[name] = experts[name].to_quantized(16, 4, "nvfp4", global_scale=True)
+    assert not bf.patch(Holder(switch=experts)).swapped
 
 
 def test_a_block_with_other_code_is_not_taken_at_its_word():
