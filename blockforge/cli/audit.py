@@ -36,6 +36,9 @@ def add_arguments(parser: ArgumentParser) -> None:
         metavar="PATTERN",
         help="check just upstream's FFNs at such paths; may be repeated",
     )
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run the code that comes with a model"
+    )
     parser.add_argument("--format", choices=("text", "json"), default="text")
 
 
@@ -43,11 +46,13 @@ def run(args: Namespace) -> int:
     from blockforge.auditing.whole_model import audit
     from blockforge.upstream.blocks import load_blocks
 
-    upstream = load_blocks(args.upstream)  # first, as the port may take minutes to load
+    is_trusted = args.trust_remote_code
+    # First, as the port may take minutes to load.
+    upstream = load_blocks(args.upstream, trust_remote_code=is_trusted)
     source = args.upstream if args.port is None else args.port
     with redirect_stdout(sys.stderr):  # what the port prints is no part of the result
         is_function = _FUNCTION.fullmatch(source) and not os.path.exists(source)
-        port = _from_function(source) if is_function else _from_mlx_lm(source)
+        port = _from_function(source) if is_function else _from_mlx_lm(source, is_trusted)
         report = audit(port, upstream, only=args.only)
     if args.format == "json":
         rows = [
@@ -74,7 +79,7 @@ def _from_function(name: str) -> Any:
         raise BlockforgeError(f"{name}() raised {error!r}") from None
 
 
-def _from_mlx_lm(source: str) -> Any:
+def _from_mlx_lm(source: str, is_trusted: bool) -> Any:
     from blockforge.sources.checkpoint import Checkpoint
 
     folder = Checkpoint(source).folder
@@ -89,10 +94,10 @@ def _from_mlx_lm(source: str) -> Any:
         raise BlockforgeError(f"{folder.label} has no config.json, which mlx-lm needs")
     with progress("loading the port"):
         for name in folder.names:
-            if re.fullmatch(r"model.*\.safetensors|hf_quant_config\.json", name):
+            if re.fullmatch(r"model.*\.safetensors|hf_quant_config\.json|\w+\.py", name):
                 folder.fetch(name)
         path = folder.fetch("config.json").parent
         try:
-            return load_model(path)[0]
+            return load_model(path, trust_remote_code=is_trusted)[0]
         except Exception as error:  # its models raise all kinds on a config that they can't read
             raise BlockforgeError(f"mlx-lm cannot load {folder.label}: {error}") from None

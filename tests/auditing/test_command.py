@@ -72,11 +72,15 @@ def test_a_port_that_cannot_be_loaded(model, port, status, message):
     assert result.status == status and message in result.err and not result.out
 
 
-def test_a_folders_own_code_is_not_run(model, tmp_path):
+def test_a_folders_own_code_runs_only_if_it_is_trusted(model, tmp_path):
     config = tmp_path / "upstream/config.json"
     model.save_pretrained("port")
     changed = json.loads(config.read_text()) | {"model_file": "custom.py"}
     (tmp_path / "port/config.json").write_text(json.dumps(changed))
-    (tmp_path / "port/custom.py").write_text("open('mark', 'w').close()")
+    (tmp_path / "port/custom.py").write_text(
+        "open('mark', 'w').close()\nfrom mlx_lm.models.llama import Model, ModelArgs"
+    )
     status, _, err = cli("audit", "upstream", "port")
     assert status == 1 and "mlx-lm cannot load port" in err and not (tmp_path / "mark").exists()
+    assert cli("audit", "upstream", "port", "--trust-remote-code").status == 0
+    assert (tmp_path / "mark").exists()
