@@ -64,7 +64,8 @@ def locate(
         location = with_norms(spec, _locate_ffn(model, spec, prefix, stated), model.names)
     if not (others := passed_over(key_map or {})):
         return location
-    return location._replace(passed_over=tuple(joined(prefix, name) for name in others))
+    # A name may be below the prefix or in full.
+    return location._replace(passed_over=(*others, *(joined(prefix, name) for name in others)))
 
 
 def _with_key_map(

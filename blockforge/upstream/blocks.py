@@ -61,7 +61,7 @@ def _blocks_of_checkpoint(model: UpstreamModel, residual: bool, dtype: Any) -> "
 
     def left() -> dict[str, str]:
         known = {*loaders, *refused}
-        around = {path for prefix in known for path in paths_to(prefix)}
+        around = {"", *(path for prefix in known for path in paths_to(prefix))}
         reason = model.why_no_towers or (
             "the model's config or code, as far as it is read, describes no FFN here; write its "
             "spec by hand, and use load_weights"

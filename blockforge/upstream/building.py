@@ -1,7 +1,8 @@
 """The PyTorch model that a config describes, on the meta device, where it takes no memory."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
@@ -20,27 +21,34 @@ def build_on_meta(config: Mapping[str, Any], folder: Folder, trust_remote_code: 
     """The model in eval mode. The folder's own code is run only if it is trusted."""
     config = _for_building(config, trust_remote_code)
     torch = _library("torch")
+    with upstreams_errors("build this model"), torch.random.fork_rng(devices=[]):
+        if own_classes := _own_classes(config):
+            model_class, config_class = _from_folder(own_classes, config, folder)
+        elif "_class_name" in config:
+            model_class, config_class = _from_diffusers(config["_class_name"]), None
+        else:
+            model_class, config_class = _from_transformers(config)
+        with torch.device("meta"):
+            if config_class is None:
+                return model_class.from_config(config).eval()
+            # transformers writes infinity as {"__float__": "Infinity"}.
+            parsed = config_class.from_dict(config_class._decode_special_floats(config))
+            # Eager experts are written in plain PyTorch, and eager attention runs anywhere.
+            eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
+            return model_class._from_config(parsed, dtype=torch.float32, **eager).eval()
+
+
+@contextmanager
+def upstreams_errors(task: str) -> Iterator[None]:
+    """Around someone else's code, which is given someone else's config and may raise anything."""
     try:
-        with torch.random.fork_rng(devices=[]):
-            if own_classes := _own_classes(config):
-                model_class, config_class = _from_folder(own_classes, config, folder)
-            elif "_class_name" in config:
-                model_class, config_class = _from_diffusers(config["_class_name"]), None
-            else:
-                model_class, config_class = _from_transformers(config)
-            with torch.device("meta"):
-                if config_class is None:
-                    return model_class.from_config(config).eval()
-                # Eager experts are written in plain PyTorch, and eager attention runs anywhere.
-                eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
-                parsed = config_class.from_dict(config)
-                return model_class._from_config(parsed, dtype=torch.float32, **eager).eval()
+        yield
     except BlockforgeError:
         raise
-    except Exception as error:  # it is someone else's code, given someone else's config
-        cause = printable(" ".join(str(error).split())[:300])
+    except Exception as error:
+        cause = printable(" ".join(str(error).split())[:300].rstrip("."))
         raise BlockforgeError(
-            f"upstream's code cannot build this model: {type(error).__name__}: {cause}"
+            f"upstream's code cannot {task}: {type(error).__name__}: {cause}"
         ) from None
 
 

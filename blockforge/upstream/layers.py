@@ -13,6 +13,7 @@ from blockforge.layouts.location import Location
 from blockforge.layouts.names import TensorNames, start_of
 from blockforge.sources.in_memory import InMemoryCheckpoint
 from blockforge.spec import Spec
+from blockforge.upstream.building import upstreams_errors
 from blockforge.upstream.conversions import Conversions, as_saved
 from blockforge.upstream.key_maps import location_of
 from blockforge.upstream.running import NO_RESIDUAL, ffns_of
@@ -23,10 +24,13 @@ class StoredModel:
     """A PyTorch model beside the tensors that it would be loaded from."""
 
     def __init__(self, module: Any, opened: OpenModel) -> None:
-        # With a config alone, these are the tensors that upstream would write.
-        source = opened.checkpoint if opened.has_weights else InMemoryCheckpoint(as_saved(module))
+        with upstreams_errors("say how its tensors are stored"):
+            # With a config alone, these are the tensors that upstream would write.
+            source = (
+                opened.checkpoint if opened.has_weights else InMemoryCheckpoint(as_saved(module))
+            )
+            self.conversions = Conversions(module, source.names, lambda n: source.entry(n).shape)
         self.opened, self.parameters = OpenModel(source), TensorNames(module.state_dict())
-        self.conversions = Conversions(module, source.names, lambda n: source.entry(n).shape)
 
     def prefixes_of(self, ffns: Iterable[FoundFFN]) -> dict[str, str]:
         """By path, what the checkpoint calls each FFN's module. No two FFNs get the same."""

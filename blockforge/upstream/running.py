@@ -1,6 +1,7 @@
 """Finding a PyTorch model's FFNs with no example input, by making one up where it is needed."""
 
 import inspect
+from collections import Counter
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -28,37 +29,40 @@ def ffns_of(model: Any) -> list[FoundFFN]:
         found = find_ffns(model)
         if layers := [one.path for one in found if one.reason == INLINE]:
             found = find_ffns(model, lambda: run_layers(model, layers))
-    found = [one for one in found if not _is_lookalike(model, one)]
-    ffns: dict[str, FoundFFN] = {}
-    paths = [one.path for one in found]
-    for path, identified, reason in found:
-        identified = identified and _without_norms(identified)
-        if (
-            identified
-            and identified.spec.type == "moe"
-            and _has_capacity(model.get_submodule(path))
-        ):
-            identified, reason = None, "it drops the tokens that are beyond an expert's capacity"
-        if identified and paths.count(path) > 1:  # several are inline in one layer
-            path = next(iter(identified.tensors.values())).names[0].rpartition(".")[0]
-        if reason:
-            subject = f"upstream's {type(model.get_submodule(path)).__name__}"
-            reason = (
-                f"{subject} {_NO_RUN}"
-                if reason == INLINE
-                else f"no spec expresses {subject}: {reason}"
-            )
-        ffns[path] = FoundFFN(path, identified, reason)
-    return list(ffns.values())
+    ffns = [_as_bare_ffn(model, one) for one in found if not _is_lookalike(model, one)]
+    counts = Counter(one.path for one in ffns)
+    return [
+        one._replace(path=_first_projection(one.identified))
+        if one.identified and counts[one.path] > 1
+        else one
+        for one in ffns
+    ]
+
+
+def _as_bare_ffn(model: Any, found: FoundFFN) -> FoundFFN:
+    path, identified, reason = found
+    module = model.get_submodule(path)
+    subject = f"upstream's {type(module).__name__}"
+    if reason == INLINE:
+        return FoundFFN(path, None, f"{subject} {_NO_RUN}")
+    if identified and not (identified.spec.ffn_spec.type == "moe" and _has_capacity(module)):
+        return FoundFFN(path, _without_norms(identified))
+    reason = reason or "it drops the tokens that are beyond an expert's capacity"
+    return FoundFFN(path, None, f"no spec expresses {subject}: {reason}")
+
+
+def _first_projection(found: Identified) -> str:
+    return next(iter(found.tensors.values())).names[0].rpartition(".")[0]
 
 
 def _is_lookalike(model: Any, found: FoundFFN) -> bool:
-    """Embeddings, and the head that gives a language model's logits, may have an FFN's shapes."""
+    """Embeddings, parts of attention and a language model's head may have an FFN's shapes."""
     module = model.get_submodule(found.path)
     with suppress(AttributeError, NotImplementedError):
         if model.get_output_embeddings() in module.modules():
             return True
-    return not found.identified and "embed" in type(module).__name__.lower()
+    is_other_part = "embed" in type(module).__name__.lower() or ".self_attn" in found.path
+    return is_other_part and not found.identified
 
 
 def _has_capacity(mixture: Any) -> bool:

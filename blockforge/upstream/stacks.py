@@ -15,6 +15,7 @@ _NAMES = {
     "encoder": "encoder",
     "decoder": "decoder",
 }
+_BETWEEN_TOWERS = re.compile("merger|projector|resampler|adapter")
 
 
 class Stack(NamedTuple):
@@ -65,9 +66,10 @@ def _short_names(paths: Collection[str]) -> dict[str, str]:
     if len(paths) == 1:
         return dict.fromkeys(paths, "blocks")
     names: dict[str, str] = {}
+    unnamed = [path for path in paths if not _BETWEEN_TOWERS.search(path)]
     for name, words in _NAMES.items():
-        pattern = re.compile(rf"(?<![a-z])({words})(?![a-z])")
-        found = [path for path in paths if path not in names and pattern.search(path)]
+        found = [path for path in unnamed if re.search(rf"(?<![a-z])({words})(?![a-z])", path)]
+        unnamed = [path for path in unnamed if path not in found]
         if len(found) == 1:
             names[found[0]] = name
     # A diffusion transformer's layer has `ff` for the image beside `ff_context` for the text.

@@ -39,6 +39,12 @@ DIFFUSERS = {
     "joint_attention_dim text_dim caption_channels text_embed_dim pooled_projection_dim": 16,
 }
 DIFFUSERS = {field: value for fields, value in DIFFUSERS.items() for field in fields.split()}
+WIDTHS = (
+    "dim hidden_size model_dim caption_projection_dim cross_attention_dim approximator_hidden_dim"
+)
+NARROW = dict.fromkeys(WIDTHS.split(), 256) | {"attention_head_dim": 128, "in_channels": 32}
+NARROW |= dict.fromkeys(["n_heads", "n_kv_heads", "num_heads", "num_kv_heads"], 2)
+NARROW |= dict.fromkeys(["intermediate_size", "ff_dim"], 384)
 
 
 def small_config(config_class, sizes):
@@ -65,7 +71,9 @@ def builders(family):
         model_class = getattr(diffusers, family)
         fields = inspect.signature(model_class.__init__).parameters
         sizes = {k: v for k, v in DIFFUSERS.items() if k in fields}
+        narrow = {k: v for k, v in NARROW.items() if k in fields}
         yield lambda: model_class(**sizes)
+        yield lambda: model_class(**sizes | narrow)
         yield model_class
 
 
@@ -125,10 +133,12 @@ def observe(model, path, identified):
 def check(model, folder):
     """Raises AssertionError for a wrong block. Returns the blocks."""
     blocks, opened = bf.load_blocks(folder), UpstreamModel(folder)
-    for layer in (layer for stack in opened.stacks.values() for layer in stack):
-        if isinstance(layer, UpstreamLayer) and layer.prefix in blocks:
-            found = layer.found
-            assert_computes(blocks[layer.prefix], observe(model, found.path, found.identified))
+    layers = [one for stack in opened.stacks.values() for one in stack]
+    read_off_code = [one for one in layers if isinstance(one, UpstreamLayer)]
+    assert read_off_code
+    for layer in (one for one in read_off_code if one.prefix in blocks):
+        found = layer.found
+        assert_computes(blocks[layer.prefix], observe(model, found.path, found.identified))
     prefixes = []
     for entry in (entry for stack in describe_model(opened, False)[0].values() for entry in stack):
         for number in entry["layers"]:
@@ -161,11 +171,12 @@ def outcome(family):
 
 
 def families():
-    names = [name for name in transformers.CONFIG_MAPPING if any(name in head for head in HEADS)]
+    configs = transformers.CONFIG_MAPPING
+    names = [name for name in configs if any(name in head for head in HEADS)]
     names += [name for name in dir(diffusers) if "Transformer" in name and name.endswith("Model")]
     for name in names:
         try:
-            find_family({"model_type": name})
+            find_family({"model_type": configs[name].model_type if name in configs else name})
         except UnknownFamily:
             yield name
         except bf.BlockforgeError:

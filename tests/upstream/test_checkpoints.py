@@ -43,9 +43,9 @@ def copy_of(folder, to, change_tensors=lambda tensors: tensors, **fields):
     "family, last",
     [
         ("vit", "encoder.layer.1"),  # transformers renames it to layers.1.mlp
-        ("electra", "electra.encoder.layer.1"),  # inline
+        ("layoutlm", "layoutlm.encoder.layer.1"),  # inline
         ("imagegpt", "h.1.mlp"),  # transposed
-        ("flex_olmo", "model.layers.1.mlp"),  # experts are stacked and fused on loading
+        ("sarvam_moe", "model.layers.1.mlp"),  # experts are stacked and fused on loading
         ("nomic_bert", "nomic_bert.encoder.layers.1.mlp"),  # up comes before gate
         ("SD3Transformer2DModel", "transformer_blocks.1.ff"),
     ],
@@ -153,6 +153,11 @@ def test_a_mixture_that_drops_tokens_is_left(saved):
     blocks = bf.load_blocks(saved("switch_transformers")[1])
     assert not any("expert" in prefix for prefix in [*blocks, *blocks.left])
     assert "capacity" in blocks.left["decoder.block.1.layer.2.mlp"]
+
+
+def test_infinity_as_transformers_writes_it(saved, tmp_path):
+    copy_of(saved("vit")[1], tmp_path, layer_norm_eps={"__float__": "Infinity"})
+    assert bits(bf.from_pretrained(tmp_path)) == bits(bf.from_pretrained(saved("vit")[1]))
 
 
 def test_a_model_too_large_for_any_memory(tmp_path):
