@@ -14,6 +14,7 @@ from blockforge.identify.trials import NotExpressible
 from blockforge.nn import routing
 from blockforge.nn.block import Block
 from blockforge.nn.finite import is_finite
+from blockforge.plain_mlx.random_state import current_key, rewind_to
 from blockforge.spec import DenseSpec, MoESpec
 
 _SIZES = np.geomspace(1e-4, 1e4, 9).repeat(2)[:, None]
@@ -43,6 +44,7 @@ def from_torch(module: Any) -> Block:
         raise BlockforgeError(f"from_torch() takes a PyTorch module, not {type(module).__name__}")
     from blockforge.identify.torch_subject import TorchSubject
 
+    key = current_key()
     try:
         identified = identify(TorchSubject(module))
         # Before the block is made, so that it and the module's float32 copy are never both held.
@@ -52,6 +54,8 @@ def from_torch(module: Any) -> Block:
             _prove(block, x, results)
     except NotExpressible as reason:
         raise NotExpressible(f"no spec expresses this {type(module).__name__}: {reason}") from None
+    finally:
+        rewind_to(key)  # building a block draws weights, which are then replaced
     return block
 
 

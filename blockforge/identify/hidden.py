@@ -66,12 +66,12 @@ class Wiring(NamedTuple):
         ours = self.step(mx, *branches)
         if ours.dtype != theirs.dtype:
             return False
-        # Where an activation tends to zero, its rounding error still follows the size of its input.
-        wide = (branch.astype(mx.float32) for branch in branches)
-        size = mx.abs(replace(self.step, activation="identity")(mx, *wide))
-        if self.step.activation in ("sigmoid", "tanh"):  # near zero too, but not far from it
-            gate = mx.abs(branches[0].astype(mx.float32))
-            size = size / mx.maximum(gate, 1)
+        # Where an activation tends to zero, its rounding error still follows the size of its
+        # input, until it has levelled off.
+        reach = 1 if self.step.activation in ("sigmoid", "tanh") else 20
+        gate, *up = (branch.astype(mx.float32) for branch in branches)
+        linear = replace(self.step, activation="identity")
+        size = mx.abs(linear(mx, mx.clip(gate, -reach, reach), *up))
         allowed = _TOLERANCE[ours.dtype] * (size + mx.abs(ours))
         close = mx.isfinite(ours) & (mx.abs(ours - theirs) <= allowed)
         return bool((close | (ours == theirs) | (mx.isnan(ours) & mx.isnan(theirs))).all())

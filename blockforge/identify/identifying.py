@@ -9,9 +9,10 @@ from typing import NamedTuple
 from blockforge.backend import dtype_name, mx
 from blockforge.config.parse import parse_spec
 from blockforge.errors import SpecError, listed
-from blockforge.identify.hidden import find_wiring
+from blockforge.identify.hidden import Wiring, find_wiring
+from blockforge.identify.independence import require_independent_tokens
 from blockforge.identify.routing import Parts, find_routing
-from blockforge.identify.skips import bare_difference, find_skip
+from blockforge.identify.skips import Skip, bare_difference, find_skip
 from blockforge.identify.trials import Bench, Matrix, NotExpressible, Subject, Trial, varied_values
 from blockforge.layouts.names import joined
 from blockforge.layouts.stored_tensor import StoredTensor
@@ -50,6 +51,7 @@ def identify(
             found = _mixture(bench)
         else:
             found = _dense(bench, in_training, dtype)
+        require_independent_tokens(bench)
     except (NotExpressible, SpecError) as error:
         reasons = filter(None, [str(error), _leftovers(bench)])
         raise NotExpressible("; ".join(dict.fromkeys(reasons))) from None
@@ -73,10 +75,16 @@ def _leftovers(bench: Bench) -> str | None:
     return f"it has weights outside its linear layers: {listed(names, 3)}"
 
 
-def _varied_trial(bench: Bench, dtype: mx.Dtype = mx.float32, training: bool = False) -> Trial:
+def _tokens_for(bench: Bench) -> int:
     widest = max(matrix.inputs for matrix in bench.matrices)
-    tokens = 2 * min(max(_POINTS // widest // 2, 1), _MOST_TOKENS // 2)
-    return _with_all_calls(bench, bench.run(tokens, varied_values(dtype), training=training))
+    if any(matrix.experts for matrix in bench.matrices):
+        return 2 * min(max(_POINTS // widest // 2, 1), _MOST_TOKENS // 2)
+    return 2 * max(_POINTS // widest // 2, 1)
+
+
+def _varied_trial(bench: Bench, dtype: mx.Dtype = mx.float32, training: bool = False) -> Trial:
+    trial = bench.run(_tokens_for(bench), varied_values(dtype), training=training)
+    return _with_all_calls(bench, trial)
 
 
 def _with_all_calls(bench: Bench, trial: Trial) -> Trial:
@@ -95,6 +103,9 @@ def _dense(bench: Bench, in_training: bool, dtype: mx.Dtype) -> Identified:
         "for large or tiny values": first,
         "for a single token": _with_all_calls(bench, bench.run(1, varied_values())),
     }
+    if not (skip or wiring.norm):  # a norm's squares would overflow
+        extreme = bench.run(_tokens_for(bench), varied_values(powers=(-12, 12)))
+        trials["for extreme values"] = _with_all_calls(bench, extreme)
     if in_training:
         trials["in training mode"] = _varied_trial(bench, training=True)
     if dtype != mx.float32 and not (skip or wiring.norm):
@@ -104,11 +115,26 @@ def _dense(bench: Bench, in_training: bool, dtype: mx.Dtype) -> Identified:
             raise NotExpressible(f"{difference} {when}")
         if not wiring.explains(trial.calls) or (skip and not skip.explains(wiring, trial)):
             raise NotExpressible(f"it computes something else {when}")
+    _check_with_large_norm_weights(bench, wiring, skip)
     spec, tensors = parse_spec(wiring.fields(bench.biases)), wiring.tensors(bench.biases)
     if skip is None:
         return Identified(spec, tensors)
     residual = ResidualSpec.checked({"type": "residual", "ffn": spec, **skip.fields()})
     return Identified(residual, under("ffn", tensors) | skip.tensors())
+
+
+def _check_with_large_norm_weights(bench: Bench, wiring: Wiring, skip: Skip | None) -> None:
+    """A norm's result is only as large as its weights, so only they can reach a clamp after it."""
+    inner, before, after = norms = [
+        norm and norm.magnified(1e6)
+        for norm in (wiring.norm, skip and skip.before, skip and skip.after)
+    ]
+    if not (vectors := {k: v for norm in norms if norm for k, v in norm.vectors().items()}):
+        return
+    trial = _with_all_calls(bench, bench.run(_tokens_for(bench), varied_values(), vectors))
+    wiring, skip = wiring._replace(norm=inner), skip and skip._replace(before=before, after=after)
+    if not wiring.explains(trial.calls) or (skip and not skip.explains(wiring, trial)):
+        raise NotExpressible("it computes something else when its norm's weights are large")
 
 
 def _raw_routers(bench: Bench) -> list[str]:
@@ -118,13 +144,15 @@ def _raw_routers(bench: Bench) -> list[str]:
 
 
 def _mixture(bench: Bench) -> Identified:
+    count = max(one.experts for one in bench.matrices)
+    bias = next(iter(bench.vectors_like((count,), (1, count))), None)
+    bench.explain([bias] if bias else [])  # the routing either uses it or is refused
     calls = _varied_trial(bench).calls
     experts = find_wiring(bench, [one for one in bench.matrices if one.experts], calls)
-    count, error = experts.output.experts, NotExpressible("it has experts, but no plain router")
+    error = NotExpressible("it has experts, but no plain router")
     for router, gate, rest in _roles_of_others(bench, count):
         try:
             shared = find_wiring(bench, rest, calls) if rest else None
-            bias = next(iter(bench.vectors_like((count,), (1, count))), None)
             return _routed(bench, Parts(experts, router, shared, gate, bias))
         except NotExpressible as reason:
             error = reason
@@ -168,5 +196,5 @@ def _routed(bench: Bench, parts: Parts) -> Identified:
     if bias:
         is_row = len(bench.subject.shapes[bias]) == 2
         tensors["router.selection_bias"] = StoredTensor((bias,), is_row=is_row)
-    bench.explain(name for name in (router, bias) if isinstance(name, str))
+    bench.explain([router] if isinstance(router, str) else [])
     return Identified(spec, tensors)

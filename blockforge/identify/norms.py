@@ -1,5 +1,6 @@
 """Which norm, if any, turns some rows into others."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping
 from itertools import permutations, product
 from typing import Any, NamedTuple
@@ -24,6 +25,17 @@ class FoundNorm(NamedTuple):
 
     def __call__(self, x: Rows) -> Rows:
         return as_rows(self.module(mx.array(x.astype(np.float32))))
+
+    def magnified(self, factor: float) -> "FoundNorm":
+        """With its weight and bias so many times as large."""
+        arrays = self.module.parameters()
+        module = copy.copy(self.module)
+        module.update({key: factor * array for key, array in arrays.items()})
+        return self._replace(module=module)
+
+    def vectors(self) -> dict[str, mx.array]:
+        """Its weight and bias, under the module's own names."""
+        return {name: self.module[key] for key, name in self.names.items()}
 
     def tensors(self, path: str) -> dict[str, StoredTensor]:
         return {f"{path}.{key}": StoredTensor((name,)) for key, name in self.names.items()}

@@ -18,6 +18,7 @@ from blockforge.identify.trials import (
     Trial,
     are_same,
     moderate_values,
+    varied_values,
 )
 from blockforge.nn import routing
 from blockforge.spec import MoESpec
@@ -27,6 +28,7 @@ UNKNOWN_ROUTING = "it chooses or weighs its experts in a way that no spec expres
 _TOKENS = 96
 _COLUMNS = 8  # of the result, for the search; the routing that fits is then checked on all
 _MOST_GROUPS = 32
+_HUGE = 2.0**24
 
 
 class Parts(NamedTuple):
@@ -57,6 +59,8 @@ class _Observation(NamedTuple):
             spec, self.logits, self.bias if spec.selection_bias else None
         )
         rows = np.take_along_axis(self.rows, np.asarray(experts).astype(int), axis=-1)
+        # Among experts whose scores have all rounded to zero, the choice makes no difference.
+        rows = np.where((rows < 0) & (as_rows(weights) == 0), rows[:, :1], rows)
         return None if (rows < 0).any() else (rows, as_rows(weights))
 
     def scale_for(self, spec: MoESpec) -> float | None:
@@ -88,7 +92,8 @@ def find_routing(bench: Bench, parts: Parts, fields: Mapping[str, Any]) -> MoESp
     """The spec with these fields, and the routing that explains the module's results."""
     with np.errstate(all="ignore"):
         # A bias that is large beside the scores hides them, and a small one is hidden by them.
-        seen = [_observe(bench, parts, spread) for spread in (0.2, 0.005)]
+        logits = _logits(parts.experts.output.experts)
+        seen = [_observe(bench, parts, logits, spread) for spread in (0.2, 0.005)]
         for spec in _candidates(fields, parts, seen[0]):
             if (measured := seen[0].scale_for(spec)) is None or not 0 < measured < 1e30:
                 continue
@@ -99,8 +104,17 @@ def find_routing(bench: Bench, parts: Parts, fields: Mapping[str, Any]) -> MoESp
                 return all(one.fits(spec.replace(scale=scale), None) for one in seen)
 
             if scale := shortest(measured, fits):
-                return spec.replace(scale=scale)
+                return _checked_on_huge_values(bench, parts, spec.replace(scale=scale))
     raise NotExpressible(UNKNOWN_ROUTING)
+
+
+def _checked_on_huge_values(bench: Bench, parts: Parts, spec: MoESpec) -> MoESpec:
+    logits = _logits(spec.num_experts)
+    if spec.score == "softmax":  # sigmoids would tie at 1, and show no clamp anyway
+        logits[3::16, :2] = [_HUGE, 2 * _HUGE][: spec.num_experts]
+    if not _observe(bench, parts, logits, 0.2, is_huge=True).fits(spec, None):
+        raise NotExpressible("it computes something else for large values")
+    return spec
 
 
 def _candidates(fields: Mapping[str, Any], parts: Parts, seen: _Observation) -> Iterator[MoESpec]:
@@ -129,15 +143,28 @@ def _logits(count: int) -> Any:
     for token in range(0, _TOKENS, 4):
         stride = max(count >> (token // 4 % 6), 1)
         logits[token, random.integers(stride) :: stride] += 4  # the best are spread evenly
-    logits[1::16] -= 12
-    logits[2::16, random.integers(count)] += 25
+    logits[3::4] *= 0.2  # where scores are alike, it matters how a group's are summed up
+    logits[1::32] -= 12
+    logits[17::32] -= 24
+    for token, lead in {2: 25, 6: 7, 10: 10}.items():
+        logits[token::16, random.integers(count)] += lead
     return logits.astype(np.float32)
 
 
-def _observe(bench: Bench, parts: Parts, bias_spread: float) -> _Observation:
-    count, others = parts.experts.output.experts, moderate_values()
-    logits, vectors, bias = mx.array(_logits(count)), {}, None
+def _observe(
+    bench: Bench, parts: Parts, given_logits: Any, bias_spread: float, is_huge: bool = False
+) -> _Observation:
+    count, moderate, varied = parts.experts.output.experts, moderate_values(), varied_values()
+    logits, vectors, bias = mx.array(given_logits), {}, None
     random = np.random.default_rng(1)
+
+    def others(matrix: Matrix | None, shape: Shape) -> mx.array:
+        # A router that has no stand-in takes its logits from the input.
+        is_routed_by = matrix is None and isinstance(parts.router, str)
+        if not is_huge or is_routed_by or (matrix and matrix == parts.shared_gate):
+            return moderate(matrix, shape)
+        is_expert_input = matrix in parts.experts.inputs
+        return varied(matrix, shape) if is_expert_input else _HUGE * moderate(matrix, shape)
 
     def values(matrix: Matrix | None, shape: Shape) -> mx.array:
         if matrix == parts.router and shape == logits.shape:

@@ -31,6 +31,8 @@ from blockforge.identify.trials import (
 
 aten = torch.ops.aten
 _PRODUCTS = (aten.mm, aten.bmm, aten.addmm, aten.baddbmm, aten.convolution, aten._grouped_mm)
+# What is done with the experts' biases, which together have the shape of a matrix.
+_OF_BIASES = (aten.index, aten.index_select, aten.embedding, aten.gather, aten.add, aten.add_)
 _NO_RESERVE = 0x4000 if sys.platform == "linux" else 0  # MAP_NORESERVE, which Python 3.11 lacks
 
 
@@ -58,17 +60,29 @@ def weights_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
 
 
 def twin_of(module: torch.nn.Module, weights: Mapping[str, torch.Tensor]) -> torch.nn.Module:
-    """A copy in eval mode with these weights. It shares all else with the module."""
-    twin = copy.copy(module)
-    twin.__dict__ = {
-        k: copy.copy(v) if isinstance(v, dict | list | set) else v for k, v in vars(module).items()
-    }
+    """A copy in eval mode with these weights, which can run without changing the module."""
+    twin = object.__new__(type(module))  # `copy` refuses a module with a parametrized weight
+    twin.__dict__ = {name: _own_copy(value) for name, value in vars(module).items()}
+    twin._buffers |= {k: _own_copy(v) for k, v in module._buffers.items() if k not in weights}
     twin.training = False
     for name, child in module._modules.items():
         inside = {k[len(name) + 1 :]: v for k, v in weights.items() if k.startswith(f"{name}.")}
         twin._modules[name] = None if child is None else twin_of(child, inside)
     set_weights(twin, {name: tensor for name, tensor in weights.items() if "." not in name})
     return twin
+
+
+def _own_copy(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    return copy.copy(value) if isinstance(value, dict | list | set) else value
+
+
+def _counters(module: torch.nn.Module) -> list[Any]:
+    """The numbers in which a module could count its calls."""
+    numbers = [v for one in module.modules() for v in vars(one).values() if type(v) is int]
+    integers = (one for one in module.buffers() if not (one.is_floating_point() or one.is_meta))
+    return numbers + [int(one.sum()) for one in integers]
 
 
 def set_weights(module: torch.nn.Module, weights: Mapping[str, torch.Tensor]) -> None:
@@ -119,6 +133,7 @@ class TorchSubject:
         self.widths = [size for sizes in matrices for size in sizes[::-1]] or [1]
         self._zeros = {name: unbacked_zeros(shape) for name, shape in shapes.items()}
         self._twin = twin_of(module, self._zeros)  # one for all trials, so that any state shows
+        self._counters: dict[Hashable, list[Any]] = {}  # after the first call of each kind
 
     def run(
         self, x: mx.array, stand_in: StandIn, vectors: Mapping[str, mx.array], training: bool
@@ -132,6 +147,9 @@ class TorchSubject:
         self._twin.train(training)
         with _Intercepting(self, weights, stand_in, set(given)):
             result = call(self._twin, to_torch(x))
+        counters = _counters(self._twin)
+        if self._counters.setdefault((x.shape, training), counters) != counters:
+            raise NotExpressible("it keeps state from one call to the next")
         if result.shape[:-1] != x.shape[:-1] and result.shape[:-1] != (prod(x.shape[:-1]),):
             raise NotExpressible("it changes the result of its last layer: it gives other tokens")
         return x.reshape(-1, x.shape[-1]), to_mlx(result.reshape(-1, result.shape[-1]))
@@ -191,12 +209,13 @@ class _Intercepting(TorchDispatchMode):
             and (product := self._product(operator, args, kwargs)) is not None
         ):
             return product
-        if not func.is_view and (
-            name := next((n for n in names if n and n not in self._with_values), None)
-        ):
-            raise NotExpressible(
-                f"it computes with {self._subject.grouped(name)}, and does not just multiply by it"
-            )
+        for name, value in zip(names, args, strict=True) if not func.is_view else ():
+            is_matrix = name and sum(size > 1 for size in value.shape) > 1
+            if name and (
+                name not in self._with_values or (is_matrix and operator not in _OF_BIASES)
+            ):
+                stored = self._subject.grouped(name)
+                raise NotExpressible(f"it computes with {stored}, and does not just multiply by it")
         return func(*args, **kwargs)
 
     def _name_of(self, value: Any) -> str | None:

@@ -239,14 +239,26 @@ def moderate_values() -> Values:
     return _seeded(lambda seed, shape: 3 * _uniform(seed, shape))
 
 
-def varied_values(dtype: mx.Dtype = mx.float32) -> Values:
-    """Values where activations differ most, mixed with tiny and huge ones that meet any clamp."""
+def repeated_values() -> Values:
+    """The same row for every token, however many there are."""
+
+    def values(matrix: Matrix | None, shape: Shape) -> mx.array:
+        return mx.broadcast_to(3 * _uniform(matrix.name if matrix else "", shape[1:]), shape)
+
+    return values
+
+
+def varied_values(dtype: mx.Dtype = mx.float32, powers: tuple[int, int] = (-6, 8)) -> Values:
+    """Values where activations differ most, mixed with tiny and huge ones that meet any clamp.
+
+    In float32, those range between two `powers` of ten.
+    """
 
     def draw(seed: str, shape: Shape) -> mx.array:
         random = np.random.default_rng(zlib.crc32(seed.encode()))
         count = min(prod(shape), len(_pool()))
         if dtype == mx.float32:
-            spread = 10 ** random.uniform(-6, 8, count)
+            spread = 10 ** random.uniform(*powers, count)
             sizes = np.where(random.random(count) < 0.5, random.uniform(0, 7, count), spread)
         else:
             # No product of these is so near float16's limit that rounding decides an overflow.
