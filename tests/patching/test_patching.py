@@ -225,11 +225,15 @@ def test_quantize_train_fuse_save_and_reload(model_type, tmp_path, both_ways):
 @pytest.mark.hub
 def test_smollm2_generates_the_same_tokens():
     model, tokenizer = mlx_lm.load("HuggingFaceTB/SmolLM2-135M-Instruct")
+    # In bfloat16 the order of a sum, which follows the CPU's vector width, can tip a token.
+    model.set_dtype(mx.float32)
     prompt = tokenizer.encode("The capital of France is")
     before = generated(model, prompt, 8)
     assert "Paris" in tokenizer.decode(before)
+    scores = logits(model, [prompt])
     report = bf.patch(model)
     assert (len(report.swapped), report.left) == (30, {})
+    assert_close(logits(model, [prompt]), scores)
     assert generated(model, prompt, 8) == before
 
 
