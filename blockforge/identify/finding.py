@@ -32,6 +32,7 @@ from blockforge.spec.base import Shape
 FFN_CLASS = re.compile(r"(MLP|FFN|FeedForward|SwitchGLU|ChannelMixing)(Block)?$", re.IGNORECASE)
 ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
 INLINE = "its projections are called by the layer around them, so it has no module of its own"
+SHARED = "it shares a projection with attention"
 UNROUTED = "its experts are in no mixture that takes one input and that a spec expresses"
 _FFN_NAME = re.compile(r"mlp|ffn|(\b|_)ff(\b|_)|feed_?forward", re.IGNORECASE)
 _EXPERTS_NAME = re.compile(r"expert|switch|moe", re.IGNORECASE)
@@ -73,8 +74,8 @@ def find_ffns(
     found = list(_modules(view, names, "", model, everywhere))
     taken = {name for one in found for name in names.under(one.path)}
     inline = {
-        layers[-1]: FoundFFN(common_path(layers), None, INLINE)
-        for layers in inline_layers(view.layers, taken)
+        layers[-1]: FoundFFN(common_path(layers), None, reason)
+        for layers, reason in without_modules(view.layers, taken)
     }
     if run is not None:
         inline |= _watch(view, run, taken, everywhere)
@@ -262,9 +263,29 @@ def _holds_a_mixture(view: Any, names: TensorNames, path: str, module: Any) -> b
     )
 
 
-def inline_layers(layers: dict[str, Matrix], taken: set[str]) -> Iterator[list[str]]:
-    """Neighbouring layers that widen and narrow as an FFN does, outside attention and `taken`."""
-    free = [p for p, one in layers.items() if one.name not in taken and not ATTENTION.search(p)]
+def without_modules(layers: dict[str, Matrix], taken: set[str]) -> Iterator[tuple[list[str], str]]:
+    """The layers of each FFN that has no module of its own, outside `taken`, and why not."""
+    free = {path: one for path, one in layers.items() if one.name not in taken}
+    yield from ((paths, INLINE) for paths in _inline_layers(free))
+    yield from ((paths, SHARED) for paths in _shared_with_attention(free))
+
+
+def _shared_with_attention(layers: dict[str, Matrix]) -> Iterator[list[str]]:
+    """A layer named for an FFN, and one beside it that narrows more than that layer's result."""
+    for path, first in layers.items():
+        parent, _, name = path.rpartition(".")
+        if not _FFN_NAME.search(name):
+            continue
+        for other, last in layers.items():
+            is_narrowing = min(first.outputs, last.inputs) > first.inputs == last.outputs
+            is_beside = other.rpartition(".")[0] == parent
+            if is_beside and is_narrowing and not have_ffn_widths([first], last):
+                yield [path, other]
+
+
+def _inline_layers(layers: dict[str, Matrix]) -> Iterator[list[str]]:
+    """Neighbouring layers that widen and narrow as an FFN does, outside attention."""
+    free = [path for path in layers if not ATTENTION.search(path)]
     used: set[str] = set()
     for size in (3, 2):
         for start in range(len(free) - size + 1):

@@ -10,7 +10,7 @@ from typing import Any
 
 from blockforge.backend import mx, nn, parameters_of
 from blockforge.errors import BlockforgeError
-from blockforge.identify.finding import FFN_CLASS, INLINE, common_path, inline_layers
+from blockforge.identify.finding import FFN_CLASS, common_path, without_modules
 from blockforge.identify.hidden import have_ffn_widths
 from blockforge.identify.identifying import identify
 from blockforge.identify.mlx_subject import MLXSubject, linear_layers
@@ -80,11 +80,11 @@ def patch(model: nn.Module) -> PatchReport:
             report.left[path] = str(reason)
     layers, seen = linear_layers(model), tuple(f"{path}." for path in report.swapped | report.left)
     taken = {one.name for one in layers.values() if one.name.startswith(seen)}
-    for paths in inline_layers(layers, taken):
+    for paths, reason in without_modules(layers, taken):
         names = ", ".join(path.removeprefix(f"{common_path(paths)}.") for path in paths)
         where = common_path(paths)
         report.left[paths[0] if where in report.left or not where else where] = (
-            f"{INLINE} ({names})"
+            f"{reason} ({names})"
         )
     return report
 

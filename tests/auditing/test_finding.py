@@ -170,3 +170,17 @@ def test_narrow_layers_and_small_routers_are_not_paired_by_chance():
     for layer in port.blocks[::2]:
         layer.ff.reset_parameters()
     assert statuses(bf.audit(port, upstream)) == ["missing", "same"] * 12
+
+
+def test_an_ffn_that_shares_a_projection_with_attention_is_unchecked():
+    from diffusers import FluxTransformer2DModel
+
+    sizes = {"attention_head_dim": 16, "num_attention_heads": 2, "axes_dims_rope": (4, 6, 6)}
+    flux = FluxTransformer2DModel(num_layers=1, num_single_layers=2, **sizes)
+    block = flux.transformer_blocks[0]
+    port = Holder(image=bf.from_torch(block.ff), text=bf.from_torch(block.ff_context))
+    assert bf.audit(port, flux, only="transformer_blocks")
+    report = bf.audit(port, flux, only="*transformer_blocks")
+    assert statuses(report) == ["same", "same", "unchecked", "unchecked"]
+    assert report.rows[3].upstream == "single_transformer_blocks.1"
+    assert "shares a projection" in report.rows[3].cause
