@@ -77,7 +77,7 @@ def test_examples(page, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_within_the_project(page):
-    for link in re.findall(r"\]\((?!https://)([^)]+)\)", page.read_text()):
+    for link in re.findall(r"\]\((?!https://)([^)]+)\)", FENCE.sub("", page.read_text())):
         path, _, anchor = link.partition("#")
         target = page.parent / path if path else page
         assert target.exists(), link

@@ -80,12 +80,10 @@ def patch(model: nn.Module) -> PatchReport:
             report.left[path] = str(reason)
     layers, seen = linear_layers(model), tuple(f"{path}." for path in report.swapped | report.left)
     taken = {one.name for one in layers.values() if one.name.startswith(seen)}
-    for paths, reason in without_modules(layers, taken):
+    for paths, why in without_modules(layers, taken):
         names = ", ".join(path.removeprefix(f"{common_path(paths)}.") for path in paths)
         where = common_path(paths)
-        report.left[paths[0] if where in report.left or not where else where] = (
-            f"{reason} ({names})"
-        )
+        report.left[paths[0] if where in report.left or not where else where] = f"{why} ({names})"
     return report
 
 
