@@ -216,6 +216,10 @@ class _Intercepting(TorchDispatchMode):
             ):
                 stored = self._subject.grouped(name)
                 raise NotExpressible(f"it computes with {stored}, and does not just multiply by it")
+        if operator == aten.cumsum and args[0].ndim > 1:  # no trial may be long enough to show it
+            raise NotExpressible(
+                "a token's result depends on its position, as with a limit on an expert's capacity"
+            )
         return func(*args, **kwargs)
 
     def _name_of(self, value: Any) -> str | None:

@@ -460,6 +460,7 @@ REFUSED = {
     ),
     "a capacity of 64 tokens": (lambda: mixture(with_capacity(lambda tokens: 64)), POSITION),
     "a capacity of 1,000 tokens": (lambda: mixture(with_capacity(lambda tokens: 1000)), POSITION),
+    "a capacity beyond any trial": (lambda: mixture(with_capacity(lambda tokens: 10**6)), POSITION),
     "a capacity of three fair shares": (
         lambda: mixture(with_capacity(lambda tokens: max(8, 3 * 2 * tokens / EXPERTS))),
         POSITION,
