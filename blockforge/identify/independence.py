@@ -4,6 +4,10 @@ from blockforge.backend import mx
 from blockforge.identify.norms import TOLERANCE
 from blockforge.identify.trials import Bench, NotExpressible, Trial, repeated_values
 
+DEPENDENT = (
+    "a token's result depends on its position or on the other tokens, as with a limit on an "
+    "expert's capacity"
+)
 _VALUES = 2**21  # in the long trial, whose length follows from the module's widths
 _FEWEST_TOKENS, _FEWEST_FOR_MIXTURES, _MOST_TOKENS = 8, 128, 2048
 
@@ -24,10 +28,7 @@ def require_independent_tokens(bench: Bench) -> None:
         (mx.abs(many - one) <= TOLERANCE * mx.abs(one).max()).all()
         for one, many in zip(_by_token(alone), _by_token(long), strict=True)
     ):
-        raise NotExpressible(
-            "a token's result depends on its position or on the other tokens, as with a limit on "
-            "an expert's capacity"
-        )
+        raise NotExpressible(DEPENDENT)
 
 
 def _by_token(trial: Trial) -> list[mx.array]:

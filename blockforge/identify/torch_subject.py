@@ -19,6 +19,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from blockforge.backend import mx
+from blockforge.identify.independence import DEPENDENT
 from blockforge.identify.mlx_subject import required_arguments, split_experts
 from blockforge.identify.trials import (
     Matrix,
@@ -217,9 +218,7 @@ class _Intercepting(TorchDispatchMode):
                 stored = self._subject.grouped(name)
                 raise NotExpressible(f"it computes with {stored}, and does not just multiply by it")
         if operator == aten.cumsum and args[0].ndim > 1:  # no trial may be long enough to show it
-            raise NotExpressible(
-                "a token's result depends on its position, as with a limit on an expert's capacity"
-            )
+            raise NotExpressible(DEPENDENT)
         return func(*args, **kwargs)
 
     def _name_of(self, value: Any) -> str | None:
