@@ -6,6 +6,7 @@ from blockforge.auditing.fingerprints import fingerprints
 from blockforge.auditing.weights import Weight
 from blockforge.backend import mx, tree_unflatten
 from blockforge.factory import build
+from blockforge.layouts.names import parent_of
 from blockforge.nn.block import Block
 from blockforge.spec import MoESpec, Packing, Spec
 from blockforge.verification.capture import Floats
@@ -29,7 +30,7 @@ class Contents(NamedTuple):
         arrays: dict[str, mx.array] = {}
         packings: dict[str, Packing] = {}
         for key, weight in self.weights.items():
-            path = key.rpartition(".")[0]
+            path = parent_of(key)
             arrays |= zip((key, f"{path}.scales", f"{path}.biases"), weight.arrays, strict=False)
             packings |= {path: weight.packing} if weight.packing else {}
         block = build(self.spec.with_packings(packings))

@@ -7,11 +7,12 @@ from typing import NamedTuple
 from blockforge.auditing.comparing import compare
 from blockforge.auditing.contents import Contents
 from blockforge.auditing.fingerprints import fingerprints, likeness, weights_by_holder
-from blockforge.auditing.places import layer_of, numbers_in, stack_of
+from blockforge.auditing.places import numbers_in, stack_of
 from blockforge.auditing.report import Row
 from blockforge.auditing.sides import ListedFFN
 from blockforge.backend import nn
 from blockforge.errors import BlockforgeError
+from blockforge.layouts.names import parent_of
 from blockforge.verification.capture import Floats
 
 _TIE = 1e-6
@@ -108,7 +109,7 @@ class Pairing:
         ours, theirs = port.shared(), upstream.shared()
         if theirs and not any(key.startswith("shared") for key in port.weights):
             found = self._best(theirs.fingerprints(), is_mixture=False)
-            if found and not found.is_mixture and layer_of(found.path) == layer_of(partner.path):
+            if found and not found.is_mixture and parent_of(found.path) == parent_of(partner.path):
                 self._take(found, theirs.fingerprints())
                 return port.with_shared(found.read())
         if ours and not any(key.startswith("shared") for key in upstream.weights):
@@ -125,7 +126,7 @@ class Pairing:
                 ffn = max(around, key=len)
                 return Row(path, ffn, "unchecked", None, f"in the port, {self._refused[ffn]}")
         if holders:
-            return Row(path, layer_of(holders[0]), "unchecked", None, _INLINE)
+            return Row(path, parent_of(holders[0]), "unchecked", None, _INLINE)
         return Row(path, None, "missing", None, "the port holds these weights nowhere")
 
     @cached_property

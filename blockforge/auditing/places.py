@@ -20,10 +20,6 @@ def numbers_in(path: str) -> tuple[int, ...]:
     return tuple(map(int, _NUMBER.findall(path)))
 
 
-def layer_of(path: str) -> str:
-    return path.rpartition(".")[0]
-
-
 def misplaced(
     partners: Mapping[str, str], turns: Callable[[], Mapping[str, int]]
 ) -> dict[str, str]:

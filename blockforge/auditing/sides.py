@@ -7,10 +7,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from blockforge.auditing.contents import Contents
-from blockforge.auditing.places import layer_of
 from blockforge.errors import BlockforgeError
 from blockforge.identify.blocks import block_of
 from blockforge.identify.finding import INLINE, FoundFFN, called_layers, find_ffns, is_torch_module
+from blockforge.layouts.names import parent_of
 from blockforge.nn.block import Block
 from blockforge.upstream.blocks import load_blocks
 
@@ -59,7 +59,7 @@ def _listed(model: Any, ffns: list[FoundFFN], run: Run | None, run_name: str) ->
             advice = f"{run_name} does not reach it" if run else f"pass {run_name}="
             found = found._replace(reason=f"it is written inline in its layer; {advice}")
         tensors = found.identified.tensors.values() if found.identified else ()
-        layers = tuple(layer_of(name) for one in tensors for name in one.names)
+        layers = tuple(parent_of(name) for one in tensors for name in one.names)
         # Those that are inline in one layer go by their first projections.
         path = layers[0] if layers and counts[found.path] > 1 else found.path
         listed.append(ListedFFN(path, partial(_read_found, found, model), layers))

@@ -12,11 +12,12 @@ from rich.progress import Progress
 
 from blockforge.auditing.comparing import output_error
 from blockforge.auditing.pairing import Pairing
-from blockforge.auditing.places import layer_of, misplaced, stack_of
+from blockforge.auditing.places import misplaced, stack_of
 from blockforge.auditing.report import AuditReport, Row
 from blockforge.auditing.sides import ListedFFN, Run, ffns_of_port, ffns_of_upstream, turns_of
 from blockforge.backend import nn
 from blockforge.errors import BlockforgeError, listed, shown
+from blockforge.layouts.names import parent_of
 
 # pytest cuts a failed assert's value to one short line, but shows in full what was logged.
 _LOG = logging.getLogger("blockforge.audit")
@@ -100,8 +101,8 @@ def _row(ffn: ListedFFN, all_ffns: list[ListedFFN], pairing: Pairing) -> Row:
         contents = ffn.read()
     except BlockforgeError as error:
         return Row(ffn.path, None, "unchecked", None, f"in upstream, {error}")
-    layer = layer_of(ffn.path)
-    beside = [one for one in all_ffns if one is not ffn and layer_of(one.path) == layer]
+    layer = parent_of(ffn.path)
+    beside = [one for one in all_ffns if one is not ffn and parent_of(one.path) == layer]
     return pairing.row(ffn.path, contents, beside)
 
 

@@ -11,6 +11,7 @@ from blockforge.checkpoint.plan import Plan, plan_block
 from blockforge.errors import BlockforgeError
 from blockforge.factory import build
 from blockforge.layouts.key_map import KeyMap
+from blockforge.layouts.names import parent_of
 from blockforge.nn.block import Block
 from blockforge.nn.requirements import require_own_layers
 from blockforge.sources.checkpoint import Checkpoint
@@ -98,14 +99,14 @@ def plan_into(
     spec, dtypes = block.requested_spec, {}
     if any(isinstance(one, Block) and one.requested_spec.dtype for one in block.modules()):
         dtypes = {
-            key.rpartition(".")[0]: dtype_name(array.dtype)
+            parent_of(key): dtype_name(array.dtype)
             for key, array in block.weights().items()
             if mx.issubdtype(array.dtype, mx.floating) and not key.endswith("selection_bias")
         }
     plan = plan_block(model, spec, prefix, layout, key_map, dtypes)
     packings = plan.spec.packings()
     for keys in block.keys_of_parameters().values():
-        if len({packings.get(key.rpartition(".")[0]) for key in keys}) > 1:
+        if len({packings.get(parent_of(key)) for key in keys}) > 1:
             raise BlockforgeError("gate and up are one layer here, so they must be packed alike")
     return plan
 

@@ -30,7 +30,7 @@ from blockforge.layouts.location import (
     is_norm,
     own_location,
 )
-from blockforge.layouts.names import joined
+from blockforge.layouts.names import joined, parent_of
 from blockforge.layouts.stored_tensor import EXPERT
 from blockforge.spec import ResidualSpec, Spec
 
@@ -139,8 +139,7 @@ def _locate_ffn(model: OpenModel, spec: Spec, prefix: str, stated: Layout | None
         location._replace(layout=stated or location.layout)
         for layer in model.layers_near(prefix)
         for location in layer.locations()
-        if location.prefix == prefix
-        or (spec.norm_names and location.prefix.rpartition(".")[0] == prefix)
+        if location.prefix == prefix or (spec.norm_names and parent_of(location.prefix) == prefix)
     ]
     if found := best_locations(spec, usual, model.names):
         return found[0]

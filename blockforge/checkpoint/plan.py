@@ -10,6 +10,7 @@ from blockforge.checkpoint.packings import with_stored_packings
 from blockforge.errors import BlockforgeError
 from blockforge.layouts.key_map import KeyMap
 from blockforge.layouts.location import Location
+from blockforge.layouts.names import parent_of
 from blockforge.layouts.stored_tensor import StoredTensor
 from blockforge.spec import DenseSpec, Packing, ResidualSpec, Spec
 
@@ -60,7 +61,7 @@ def plan_block(
 
     asked = dtypes or {}
     cast_to = {
-        key: asked.get(key.rpartition(".")[0])
+        key: asked.get(parent_of(key))
         or spec.dtype
         or model.checkpoint.entry(stored.names[0]).dtype.replace("64", "32")
         for key, stored in tensors.items()

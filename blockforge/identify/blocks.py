@@ -8,6 +8,7 @@ from blockforge.errors import BlockforgeError
 from blockforge.factory import build
 from blockforge.identify.identifying import Identified
 from blockforge.identify.mlx_subject import as_expert_linear, is_switch_layer
+from blockforge.layouts.names import parent_of
 from blockforge.layouts.stored_tensor import StoredTensor
 from blockforge.nn.block import Block
 from blockforge.nn.layers import packing_of, without_adapter
@@ -67,7 +68,7 @@ def _mlx_arrays(
 
     for key, stored in list(tensors.items()):
         role, _, tensor = key.rpartition(".")
-        paths = [name.rpartition(".")[0] for name in stored.names]
+        paths = [parent_of(name) for name in stored.names]
         if tensor != "weight" or paths[0] not in modules:
             continue
         if len(found := {packing_of(layer_at(path)) for path in paths}) > 1:

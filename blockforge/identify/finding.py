@@ -22,7 +22,7 @@ from blockforge.identify.trials import (
     grouped_shapes,
     varied_values,
 )
-from blockforge.layouts.names import TensorNames, joined, start_of
+from blockforge.layouts.names import TensorNames, joined, parent_of, start_of
 from blockforge.layouts.stored_tensor import StoredTensor
 from blockforge.nn.block import Block
 from blockforge.nn.residual import Residual
@@ -278,7 +278,7 @@ def _shared_with_attention(layers: dict[str, Matrix]) -> Iterator[list[str]]:
             continue
         for other, last in layers.items():
             is_narrowing = min(first.outputs, last.inputs) > first.inputs == last.outputs
-            is_beside = other.rpartition(".")[0] == parent
+            is_beside = parent_of(other) == parent
             if is_beside and is_narrowing and not have_ffn_widths([first], last):
                 yield [path, other]
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from blockforge.errors import BlockforgeError, shown, suggestion
 from blockforge.layouts.catalog import OWN_LAYOUT, all_layouts, float_ffn, without_inner_norm
 from blockforge.layouts.location import Location, is_inner_norm, is_norm
-from blockforge.layouts.names import joined, start_of
+from blockforge.layouts.names import joined, parent_of, start_of
 from blockforge.spec import Spec
 
 # A stored name that is mapped to None is no part of the block, though it lies beside its tensors.
@@ -15,7 +15,7 @@ KeyMap = Mapping[str, str | None]
 def mappable_keys(spec: Spec) -> list[str]:
     """What a key map may rename: the block's layers, and its weight keys."""
     keys = list(spec.tensors())
-    return list(dict.fromkeys([*(key.rpartition(".")[0] for key in keys), *keys]))
+    return list(dict.fromkeys([*(parent_of(key) for key in keys), *keys]))
 
 
 def checked_key_map(key_map: KeyMap, ours: Collection[str]) -> dict[str, str]:

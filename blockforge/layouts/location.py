@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from blockforge.errors import BlockforgeError
 from blockforge.layouts.catalog import OWN_LAYOUT, Layout, all_layouts, float_ffn
-from blockforge.layouts.names import TensorNames, joined, start_of
+from blockforge.layouts.names import TensorNames, joined, parent_of, start_of
 from blockforge.layouts.stored_tensor import EXPERT, StoredTensor, numbered
 from blockforge.spec import Spec
 
@@ -121,7 +121,7 @@ class Location(NamedTuple):
         if all(is_norm(key) or is_inner_norm(key) for key in self.renamed):
             return {self.prefix}
         weights = (self.stored_tensor(spec, f"{path}.weight") for path in spec.projections())
-        return {one.names[0].removesuffix(".weight").rpartition(".")[0] for one in weights if one}
+        return {parent_of(one.names[0].removesuffix(".weight")) for one in weights if one}
 
 
 def own_location(spec: Spec, prefix: str = "") -> Location:

@@ -15,6 +15,11 @@ def start_of(prefix: str) -> str:
     return f"{prefix}." if prefix else ""
 
 
+def parent_of(name: str) -> str:
+    """`a.b`, for `a.b.c`."""
+    return name.rpartition(".")[0]
+
+
 def paths_to(name: str) -> list[str]:
     """`a`, `a.b` and `a.b.c`, for `a.b.c`."""
     return list(accumulate(name.split("."), joined))

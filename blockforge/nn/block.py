@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 
 from blockforge.backend import dtype_name, mx, nn, parameters_of, tree_unflatten
 from blockforge.errors import BlockforgeError, shown
+from blockforge.layouts.names import parent_of
 from blockforge.nn.ffn import FFN
 from blockforge.nn.finite import require_no_overflow
 from blockforge.nn.layers import Router, packing_of, redraw, without_adapter
@@ -81,7 +82,7 @@ class Block(nn.Module):
     def keys_of_parameters(self) -> dict[str, list[str]]:
         """The weight key of each parameter, or two for a fused layer. An activation's have none."""
         roles: dict[str, list[str]] = {}
-        for path in dict.fromkeys(key.rpartition(".")[0] for key in self._declared.tensors()):
+        for path in dict.fromkeys(parent_of(key) for key in self._declared.tensors()):
             roles.setdefault(self.layer_path(path), []).append(path)
         return {
             name: [f"{role}.{tensor}" for role in roles.get(layer, [layer])]

@@ -10,7 +10,7 @@ from blockforge.errors import BlockforgeError
 from blockforge.identify.finding import FoundFFN, common_path
 from blockforge.layouts.catalog import OWN_LAYOUT, find_layout
 from blockforge.layouts.location import Location
-from blockforge.layouts.names import TensorNames, start_of
+from blockforge.layouts.names import TensorNames, parent_of, start_of
 from blockforge.sources.in_memory import InMemoryCheckpoint
 from blockforge.spec import Spec
 from blockforge.upstream.building import upstreams_errors
@@ -45,7 +45,7 @@ class StoredModel:
             # It is `ff`, even if all of it lies in `ff.net`.
             prefix = common_path(names).removesuffix(f".{inner}") if names else ffn.path
             if taken.setdefault(prefix, names) != names:  # both are stored directly in one layer
-                prefix = names[0].rpartition(".")[0] if names else ffn.path
+                prefix = parent_of(names[0]) if names else ffn.path
             prefixes[ffn.path] = prefix
         return prefixes
 

@@ -11,7 +11,7 @@ import torch
 
 from blockforge.identify.finding import ATTENTION, INLINE, FoundFFN, find_ffns
 from blockforge.identify.identifying import Identified
-from blockforge.layouts.names import paths_to
+from blockforge.layouts.names import parent_of, paths_to
 from blockforge.spec import ResidualSpec
 from blockforge.upstream.quiet import quietly
 
@@ -52,7 +52,7 @@ def _as_bare_ffn(model: Any, found: FoundFFN) -> FoundFFN:
 
 
 def _first_projection(found: Identified) -> str:
-    return next(iter(found.tensors.values())).names[0].rpartition(".")[0]
+    return parent_of(next(iter(found.tensors.values())).names[0])
 
 
 def _is_lookalike(model: Any, found: FoundFFN) -> bool:
