@@ -23,7 +23,7 @@ KINDS = {
 MIXTURES = """\
 A mixture's layout is that of the released model. An ending names another form: `-stacked` is how
 transformers holds the experts in memory, and `-mlx` how mlx-lm converts them. Loading finds the
-form by itself. [layouts.yaml](../blockforge/layouts/layouts.yaml) has each one's tensors.
+form by itself. [Their table](../blockforge/layouts/table/) has each one's tensors.
 """
 SAMPLES = {"plain": preset("t5-small"), "gated": preset("llama-2-7b")}
 

@@ -1,4 +1,4 @@
-"""The layouts of layouts.yaml: how models name, fuse, transpose and stack an FFN's tensors."""
+"""The layouts of table/: how models name, fuse, transpose and stack an FFN's tensors."""
 
 from collections.abc import Iterator, Mapping
 from functools import cache
@@ -23,7 +23,7 @@ _ROLES = {
 
 
 class Layout(NamedTuple):
-    """One entry of layouts.yaml, with a part for dense blocks, for mixtures, or for both."""
+    """One entry of the table, with a part for dense blocks, for mixtures, or for both."""
 
     name: str
     dense: Mapping[str, Any]
@@ -140,7 +140,12 @@ def _unquantized(spec: Spec) -> Spec:
 
 @cache
 def all_layouts() -> dict[str, Layout]:
-    data = yaml.load(Path(__file__).with_name("layouts.yaml").read_bytes(), yaml.CSafeLoader)
+    data: dict[str, dict[str, Any]] = {"dense": {}, "experts": {}, "moe": {}}
+    files = Path(__file__).with_name("table").glob("*.yaml")
+    # Of two layouts that read alike, the first is reported, so the best-known names come first.
+    for file in sorted(files, key=lambda file: (file.stem != "text", file)):
+        for section, entries in yaml.load(file.read_bytes(), yaml.CSafeLoader).items():
+            data[section] |= entries
 
     def placed(part: Mapping[str, Any]) -> dict[str, Any]:
         return {"at": "", **data["dense"][part["like"]], **part}

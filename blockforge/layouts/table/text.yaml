@@ -1,4 +1,5 @@
-# How checkpoints name and arrange the tensors of an FFN, below its prefix.
+# How checkpoints name and arrange the tensors of an FFN, below its prefix. This file has the language
+# models' layouts, and the others in this folder use the same fields.
 #
 #   in, gate, up, down  the projections; `in` is a plain block's first, and `out` its last where
 #                       that is not named like `down`
@@ -18,8 +19,6 @@ dense:
   llama: {in: up_proj, gate: gate_proj, up: up_proj, down: down_proj, inner_norm: ffn_sub_norm}
   meta: {gate: w1, up: w3, down: w2}
   t5: {in: wi, gate: wi_0, up: wi_1, down: wo, overflows_float16: true}
-  diffusers: {in: net.0.proj, fused: net.0.proj, order: [up, gate], down: net.2, distinctive: true}
-  ernie-image: {gate: gate_proj, up: up_proj, down: linear_fc2}
   megatron: {in: linear_fc1, fused: linear_fc1, down: linear_fc2}
   phi3: {fused: gate_up_proj, down: down_proj}
   bert: {in: intermediate.dense, down: output.dense, siblings: [output.LayerNorm, ln]}
@@ -34,9 +33,6 @@ dense:
   exaone: {gate: c_fc_0, up: c_fc_1, down: c_proj}
   jina: {fused: gated_layers, down: wo, siblings: [layernorm]}
   jina-up-first: {fused: up_gated_layer, order: [up, gate], down: down_layer}
-  timm: {gate: fc1_g, up: fc1_x, down: fc2, inner_norm: norm}
-  # Its projections have Meta's names in another order, so only the norm shows which it is.
-  eva-02: {in: fc1, out: fc2, gate: w1, up: w2, down: w3, inner_norm: ffn_ln, on_request: true}
   # The arrangements that `verify` can name. With key_map=, they serve for any names.
   up-first: {fused: gate_up_proj, order: [up, gate], down: down_proj, on_request: true}
   interleaved: {fused: gate_up_proj, interleaved: true, down: down_proj, on_request: true}
