@@ -22,6 +22,7 @@ def from_pretrained(
     stack: str | None = None,
     dtype: Any = None,
     shard: bool = False,
+    adapter: ModelSource | None = None,
     trust_remote_code: bool = False,
 ) -> Block:
     """Build and load the FFN of one layer of a released model.
@@ -36,6 +37,7 @@ def from_pretrained(
         stack: Which run of layers, such as `decoder` or `vision`, for a model that has several.
         dtype: What to cast the weights to. By default they keep the checkpoint's.
         shard: Whether to split the block over the processes of `mx.distributed` while it loads.
+        adapter: A PEFT or mlx-lm LoRA to merge into the weights: a folder or a Hub id.
         trust_remote_code: Whether to run the Python files that the config's `auto_map` names.
 
     Returns:
@@ -48,7 +50,7 @@ def from_pretrained(
     Example:
         >>> ffn = bf.from_pretrained("google/flan-t5-small", layer=3, stack="decoder")
     """
-    model = UpstreamModel(source, trust_remote_code)
+    model = UpstreamModel(source, trust_remote_code, adapter)
     chosen = model.choose(layer, stack, residual)
     spec = parse_spec(model.spec_of(chosen, residual), dtype=dtype)
     plan = plan_block(model, spec, model.prefix_of(chosen, spec))

@@ -41,7 +41,7 @@ def unread_parts(plan: Plan) -> dict[str, list[mx.array]]:
     """For each weight key, its array or one for each expert, in the stored dtype."""
     fetch = cache(plan.model.checkpoint.tensor)
     return {
-        key: [from_stored(fetch(name), stored) for name in stored.names]
+        key: [from_stored(fetch(name, plan.float_type(key)), stored) for name in stored.names]
         for key, stored in plan.tensors.items()
     }
 
@@ -51,14 +51,14 @@ def _stored_arrays(plan: Plan, lazily: bool) -> dict[str, mx.array]:
     checkpoint = plan.model.checkpoint
 
     @cache  # gate and up may be halves of one tensor
-    def whole(names: tuple[str, ...], per_expert: bool) -> mx.array:
+    def whole(names: tuple[str, ...], per_expert: bool, dtype: str | None) -> mx.array:
         if not lazily and (stack := checkpoint.stack_if_small(names)) is not None:
             return stack if per_expert else stack[0]
-        parts = list(map(checkpoint.tensor, names))
+        parts = [checkpoint.tensor(name, dtype) for name in names]
         return mx.stack(parts) if per_expert else parts[0]
 
     return {
-        key: from_stored(whole(stored.names, stored.per_expert), stored)
+        key: from_stored(whole(stored.names, stored.per_expert, plan.float_type(key)), stored)
         for key, stored in plan.tensors.items()
     }
 

@@ -10,6 +10,7 @@ from blockforge.checkpoint.model import OpenModel
 from blockforge.checkpoint.plan import Plan, plan_block
 from blockforge.errors import BlockforgeError
 from blockforge.factory import build
+from blockforge.formats.opening import open_tensors
 from blockforge.layouts.key_map import KeyMap
 from blockforge.layouts.names import parent_of
 from blockforge.nn.block import Block
@@ -28,6 +29,7 @@ def load_weights(
     *,
     layout: str | None = None,
     key_map: KeyMap | None = None,
+    adapter: ModelSource | None = None,
 ) -> AnyBlock:
     """Load a block's weights from a checkpoint.
 
@@ -39,6 +41,7 @@ def load_weights(
         layout: How the tensors are arranged. It is needed only where their names don't settle it.
         key_map: From the block's layers or weight keys to stored names, below the prefix or full.
             A stored name below the prefix that is mapped to None is no part of the block.
+        adapter: A PEFT or mlx-lm LoRA to merge into the weights: a folder or a Hub id.
 
     Returns:
         The same block, in eval mode.
@@ -51,7 +54,8 @@ def load_weights(
         >>> ffn = bf.load_weights(bf.build("ffn.yaml"), "ckpt", prefix="model.layers.3.mlp")
     """
     require_own_layers(block, "load weights into")
-    plan = plan_into(block, OpenModel(Checkpoint(source)), checked_prefix(prefix), layout, key_map)
+    model = OpenModel(open_tensors(source, adapter))
+    plan = plan_into(block, model, checked_prefix(prefix), layout, key_map)
     weights = read_weights(plan)
     prepare(block, plan)
     return filled(block, weights)

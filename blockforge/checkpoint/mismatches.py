@@ -7,9 +7,8 @@ from blockforge.errors import BlockforgeError, KeyPath, Problem, SpecError, list
 from blockforge.layouts.location import Location, is_inner_norm
 from blockforge.layouts.names import TensorNames
 from blockforge.layouts.stored_tensor import StoredTensor
-from blockforge.sources.checkpoint import Checkpoint
 from blockforge.sources.headers import FLOATS, Entry
-from blockforge.sources.in_memory import InMemoryCheckpoint
+from blockforge.sources.tensors import Tensors
 from blockforge.spec import Spec, Tensor
 
 LAYOUT_RULE = "checkpoint-layout"
@@ -38,7 +37,7 @@ def find_mismatches(
     spec: Spec,
     location: Location,
     tensors: Mapping[str, StoredTensor],
-    checkpoint: Checkpoint | InMemoryCheckpoint,
+    checkpoint: Tensors,
     names: TensorNames,
 ) -> list[Problem]:
     """Opens only the shards that hold these tensors."""

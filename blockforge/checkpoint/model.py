@@ -15,16 +15,15 @@ from blockforge.layouts.catalog import float_ffn
 from blockforge.layouts.location import best_locations
 from blockforge.layouts.names import TensorNames
 from blockforge.layouts.prefixes import ffn_prefixes
-from blockforge.sources.checkpoint import Checkpoint
-from blockforge.sources.in_memory import InMemoryCheckpoint
-from blockforge.sources.model_config import ModelConfig, is_config_name
+from blockforge.sources.model_config import ModelConfig
+from blockforge.sources.tensors import Tensors
 from blockforge.spec import ResidualSpec, Spec
 
 
 class OpenModel:
     """Each property reads what it needs on first use, and is then kept for all blocks."""
 
-    def __init__(self, checkpoint: Checkpoint | InMemoryCheckpoint) -> None:
+    def __init__(self, checkpoint: Tensors) -> None:
         self.checkpoint, self.label = checkpoint, checkpoint.label
 
     @cached_property
@@ -44,21 +43,14 @@ class OpenModel:
     def config(self) -> Mapping[str, Any]:
         return self.checkpoint.config.data if self.checkpoint.config else {}
 
-    @cached_property
+    @property
     def has_weights(self) -> bool:
-        """False if the user named a config alone, or its folder has no safetensors."""
-        if not isinstance(self.checkpoint, Checkpoint):
-            return True
-        folder = self.checkpoint.folder
-        is_config = folder.chosen is not None and is_config_name(folder.chosen)
-        return not is_config and any(".safetensors" in name for name in folder.names)
+        return self.checkpoint.has_weights
 
     def require_config(self) -> ModelConfig:
         if config := self.checkpoint.config:
             return config
-        why = (
-            self.checkpoint.folder.why_incomplete if isinstance(self.checkpoint, Checkpoint) else ""
-        )
+        why = self.checkpoint.folder.why_incomplete if self.checkpoint.folder else ""
         raise BlockforgeError(f"{self.label} has no config.json or params.json{why}")
 
     @cached_property

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 from blockforge.checkpoint.mismatches import CheckpointError, errors_about
 from blockforge.errors import BlockforgeError, Problem, SpecError, shown
 from blockforge.layouts.location import Location
-from blockforge.sources.in_memory import InMemoryCheckpoint
 from blockforge.spec import Packing, QuantizationSpec, Spec
 
 if TYPE_CHECKING:
@@ -62,7 +61,10 @@ def _recorded(
         layers = saved.location.packed_layers(saved.spec, model.names)
         by_layer = {layers.get(path): packing for path, packing in saved.spec.packings().items()}
         return {path: by_layer[layer] for path, layer in packed.items() if layer in by_layer}
-    if isinstance(model.checkpoint, InMemoryCheckpoint):  # it has no config to ask
+    decoded = {path: model.checkpoint.packing_of(layer) for path, layer in packed.items()}
+    if all(decoded.values()):
+        return {path: packing for path, packing in decoded.items() if packing}
+    if model.checkpoint.folder is None:  # arrays in memory have no config to ask
         return {path: _by_shapes(model, spec, location, path) for path in packed}
     if not (settings := _settings(model.config)):
         return {}

@@ -12,6 +12,7 @@ from blockforge.layouts.key_map import KeyMap
 from blockforge.layouts.location import Location
 from blockforge.layouts.names import parent_of
 from blockforge.layouts.stored_tensor import StoredTensor
+from blockforge.sources.headers import FLOATS
 from blockforge.spec import DenseSpec, Packing, ResidualSpec, Spec
 
 
@@ -37,6 +38,12 @@ class Plan(NamedTuple):
         """The stored tensors of all layers, by weight key."""
         layers = self.layers.items()
         return {f"{path}.{n}": one for path, layer in layers for n, one in layer.tensors.items()}
+
+    def float_type(self, key: str) -> str | None:
+        """What a tensor is cast to. None if it holds codes."""
+        path, _, name = key.rpartition(".")
+        dtype = self.layers[path].dtypes[name]
+        return dtype if dtype in FLOATS else None
 
 
 def plan_block(

@@ -16,6 +16,7 @@ from blockforge.checkpoint.mismatches import CheckpointError
 from blockforge.checkpoint.model import OpenModel
 from blockforge.checkpoint.plan import Plan
 from blockforge.errors import BlockforgeError, listed, shown
+from blockforge.formats.opening import open_tensors
 from blockforge.layouts.catalog import OWN_LAYOUT, find_layout
 from blockforge.layouts.key_map import (
     KeyMap,
@@ -27,9 +28,9 @@ from blockforge.layouts.key_map import (
 from blockforge.layouts.names import joined
 from blockforge.nn.block import Block
 from blockforge.nn.requirements import require_own_layers
-from blockforge.sources.checkpoint import Checkpoint
 from blockforge.sources.folders import ModelSource
 from blockforge.sources.in_memory import InMemoryCheckpoint
+from blockforge.sources.tensors import Tensors
 
 
 class _Request(NamedTuple):
@@ -51,6 +52,8 @@ def sanitize(
     prefixes: Mapping[str, str] | None = None,
     layout: str | None = None,
     key_map: KeyMap | None = None,
+    *,
+    adapter: ModelSource | None = None,
 ) -> dict[str, mx.array]:
     """Give the tensors of each block in a model that block's own keys, shapes and dtypes.
 
@@ -64,6 +67,7 @@ def sanitize(
             differ. Each `*` stands for one part, such as a layer's number.
         layout: How the tensors are arranged. It applies to the blocks that it can hold.
         key_map: From layers or weight keys to stored names, for the blocks that have those keys.
+        adapter: A PEFT or mlx-lm LoRA to merge into the weights: a folder or a Hub id.
 
     Returns:
         A new dict, in which all other tensors are as they were. Lazy arrays stay lazy, except
@@ -78,7 +82,7 @@ def sanitize(
         >>> model.load_weights(list(bf.sanitize(model, "ckpt").items()))
     """
     blocks = _blocks_in(model)
-    opened = OpenModel(_checkpoint_for(weights))
+    opened = OpenModel(open_tensors(_checked_weights(weights), adapter))
     requests = _requests_for(blocks, prefixes or {}, layout, key_map or {})
     plans = _plans(opened, blocks, requests)
     converted = {
@@ -117,9 +121,9 @@ def _blocks_in(model: nn.Module) -> dict[str, Block]:
     return outermost
 
 
-def _checkpoint_for(weights: Any) -> Checkpoint | InMemoryCheckpoint:
+def _checked_weights(weights: Mapping[str, mx.array] | ModelSource) -> Tensors | ModelSource:
     if not isinstance(weights, Mapping):
-        return Checkpoint(weights)
+        return weights
     for name, array in weights.items():
         if not (isinstance(name, str) and isinstance(array, mx.array)):
             raise BlockforgeError(
@@ -220,7 +224,7 @@ def _own_request(path: str, block: Block) -> _Request:
 
 def _applied_to(opened: OpenModel, path: str, block: Block) -> list[_Request]:
     """The requests that the arrays under a block's own keys have been through."""
-    if not isinstance(opened.checkpoint, InMemoryCheckpoint):
+    if opened.checkpoint.folder:
         return []
     keys = filter(opened.names.__contains__, (joined(path, name) for name in parameters_of(block)))
     found = (_APPLIED.get(id(opened.checkpoint.tensor(key))) for key in keys)

@@ -32,7 +32,7 @@ def add_weights_arguments(parser: ArgumentParser, required: bool) -> None:
         "--weights",
         required=required,
         metavar="W",
-        help="a safetensors file, a checkpoint folder or a Hub id",
+        help="a safetensors or GGUF file, a checkpoint folder or a Hub id",
     )
     add_naming_arguments(parser)
 
@@ -44,6 +44,11 @@ def add_naming_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--layout", metavar="L", help="how tensors are stored, where their names don't settle it"
     )
+    add_adapter_argument(parser)
+
+
+def add_adapter_argument(parser: ArgumentParser) -> None:
+    parser.add_argument("--adapter", metavar="A", help="a PEFT or mlx-lm LoRA to merge")
 
 
 def existing_path(text: str) -> Path:

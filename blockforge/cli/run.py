@@ -52,8 +52,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-    if args.weights is None and (args.prefix or args.layout):
-        raise UsageError("--prefix and --layout need --weights")
+    if args.weights is None and (args.prefix or args.layout or args.adapter):
+        raise UsageError("--prefix, --layout and --adapter need --weights")
     if args.input and args.tokens:
         raise UsageError("--tokens sizes the seeded input, so it can't go with --input")
     if args.output:
@@ -132,9 +132,9 @@ def _ready_block(spec: Spec, plan: "Plan | None", seed: int) -> Any:
 def _plan(spec: Spec, args: Namespace) -> "Plan":
     from blockforge.checkpoint.model import OpenModel
     from blockforge.checkpoint.plan import plan_block
-    from blockforge.sources.checkpoint import Checkpoint
+    from blockforge.formats.opening import open_tensors
 
-    model = OpenModel(Checkpoint(args.weights))
+    model = OpenModel(open_tensors(args.weights, args.adapter))
     return plan_block(model, spec, args.prefix.rstrip("."), args.layout)
 
 

@@ -121,14 +121,14 @@ def _config_files(folder: Path) -> Iterator[str]:
 
 def _checkpoint_check(args: Namespace) -> CheckpointCheck:
     if args.checkpoint is None:
-        if args.prefix or args.layout:
-            raise UsageError("--prefix and --layout need --checkpoint")
+        if args.prefix or args.layout or args.adapter:
+            raise UsageError("--prefix, --layout and --adapter need --checkpoint")
         return lambda specs: {}
     from blockforge.checkpoint.model import OpenModel
     from blockforge.checkpoint.validation import checkpoint_problems
-    from blockforge.sources.checkpoint import Checkpoint
+    from blockforge.formats.opening import open_tensors
 
-    model, prefix = OpenModel(Checkpoint(args.checkpoint)), args.prefix.rstrip(".")
+    model, prefix = OpenModel(open_tensors(args.checkpoint, args.adapter)), args.prefix.rstrip(".")
 
     def check(specs: Mapping[str, Spec]) -> Mapping[str, list[Problem]]:
         if not specs:

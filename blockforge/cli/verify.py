@@ -32,7 +32,7 @@ def run(args: Namespace) -> int:
     from blockforge.checkpoint.loading import build_planned
     from blockforge.checkpoint.model import OpenModel
     from blockforge.checkpoint.plan import plan_block
-    from blockforge.sources.checkpoint import Checkpoint
+    from blockforge.formats.opening import open_tensors
     from blockforge.verification.capture import read_capture
     from blockforge.verification.verdict import verify
 
@@ -41,7 +41,7 @@ def run(args: Namespace) -> int:
     if spec.dim is None and x.ndim:
         spec = parse_spec(spec, dim=x.shape[-1])
     spec.require_dim()
-    model = OpenModel(Checkpoint(args.weights))
+    model = OpenModel(open_tensors(args.weights, args.adapter))
     unrounded = spec.replace(dtype=None, quantization=None)
     block, *exact = (
         build_planned(plan_block(model, one, args.prefix.rstrip("."), args.layout))

@@ -17,6 +17,7 @@ from blockforge.sources.model_config import (
     is_index_name,
     read_json,
 )
+from blockforge.sources.tensors import Tensors
 
 if TYPE_CHECKING:
     from blockforge.backend import mx
@@ -31,15 +32,17 @@ _TENSOR_FILES_KEPT = 32
 _SMALL_TENSOR = 2**16  # elements
 
 
-class Checkpoint:
+class Checkpoint(Tensors):
     """A safetensors file, an index, a folder or a Hub id.
 
     Only `tensor` downloads weights or imports MLX. A file's header, metadata and tensors all
     come from one version of it, even if it is replaced meanwhile.
     """
 
-    def __init__(self, source: ModelSource) -> None:
-        self.folder = find_folder(source)
+    folder: Folder
+
+    def __init__(self, source: ModelSource | Folder) -> None:
+        self.folder = source if isinstance(source, Folder) else find_folder(source)
         self.label = self.folder.label_of(self.folder.chosen)
         self._unlisted: dict[str, list[str]] = {}
 
@@ -57,12 +60,15 @@ class Checkpoint:
         is_single = len(self._files) == 1 and not is_index_name(self._files[0])
         return self.folder.header(self._files[0]).metadata if is_single else {}
 
+    @cached_property
+    def has_weights(self) -> bool:
+        is_config = self.folder.chosen is not None and is_config_name(self.folder.chosen)
+        return not is_config and any(".safetensors" in name for name in self.folder.names)
+
     def entry(self, name: str) -> Entry:
-        """A tensor's shape and dtype, from its file's header."""
         return self._header_with(name).entries[name]
 
-    def tensor(self, name: str) -> "mx.array":
-        """The stored array, which is read when it is evaluated and is not kept here."""
+    def tensor(self, name: str, dtype: str | None = None) -> "mx.array":
         return self._file_with([name])[name]
 
     def stack_if_small(self, names: Sequence[str]) -> "mx.array | None":
@@ -85,11 +91,9 @@ class Checkpoint:
         return self._tensor_file(header)
 
     def label_of(self, name: str) -> str:
-        """The file that holds this tensor, for messages."""
         return self.folder.label_of(self._file_of[name])
 
     def unlisted(self) -> list[str]:
-        """Tensors that the files opened so far hold, but that the index leaves out."""
         return [name for names in self._unlisted.values() for name in names]
 
     @cached_property

@@ -24,6 +24,7 @@ def load_blocks(
     residual: bool = False,
     dtype: Any = None,
     *,
+    adapter: ModelSource | None = None,
     trust_remote_code: bool = False,
 ) -> "Blocks":
     """Open a model once, for all the FFNs of all its stacks.
@@ -36,6 +37,7 @@ def load_blocks(
             PyTorch model, whose module paths are then the keys.
         residual: Whether each block has its layer's norm and skip connection.
         dtype: What to cast the weights to. By default they keep the checkpoint's.
+        adapter: A PEFT or mlx-lm LoRA to merge into the weights: a folder or a Hub id.
         trust_remote_code: Whether to run the Python files that the config's `auto_map` names.
 
     Returns:
@@ -51,8 +53,12 @@ def load_blocks(
         >>> ffn = blocks["decoder.block.3.layer.2.DenseReluDense"]
     """
     if is_torch_module(source):
+        if adapter is not None:
+            raise BlockforgeError(
+                "adapter= needs a checkpoint; merge it into a PyTorch model first"
+            )
         return _blocks_of_module(source, residual, dtype)
-    return _blocks_of_checkpoint(UpstreamModel(source, trust_remote_code), residual, dtype)
+    return _blocks_of_checkpoint(UpstreamModel(source, trust_remote_code, adapter), residual, dtype)
 
 
 def _blocks_of_checkpoint(model: UpstreamModel, residual: bool, dtype: Any) -> "Blocks":

@@ -10,7 +10,7 @@ from blockforge.checkpoint.model import OpenModel
 from blockforge.errors import BlockforgeError, shown
 from blockforge.families.catalog import WRAPPER, UnknownFamily, find_family
 from blockforge.families.choosing import Layer, choose_among, choose_layer
-from blockforge.sources.checkpoint import Checkpoint
+from blockforge.formats.opening import open_tensors
 from blockforge.sources.folders import ModelSource
 from blockforge.upstream.building import build_on_meta
 from blockforge.upstream.quiet import quietly
@@ -28,14 +28,17 @@ _IN_TOWER = re.compile("vision|visual|audio|projector")
 class UpstreamModel(OpenModel):
     """PyTorch is imported only when such a layer is asked for."""
 
-    checkpoint: Checkpoint
-
-    def __init__(self, source: ModelSource, trust_remote_code: bool = False) -> None:
+    def __init__(
+        self,
+        source: ModelSource,
+        trust_remote_code: bool = False,
+        adapter: ModelSource | None = None,
+    ) -> None:
         if not isinstance(trust_remote_code, bool):  # the text "false" must not count as a yes
             raise BlockforgeError(
                 f"trust_remote_code must be True or False, not {shown(trust_remote_code)}"
             )
-        super().__init__(Checkpoint(source))
+        super().__init__(open_tensors(source, adapter))
         self._is_trusted = trust_remote_code
         self._read_off_code: dict[str, list[UpstreamLayer]] = {}  # by prefix
         self.model_class = ""  # the one whose code has been read, if any has
@@ -86,6 +89,7 @@ class UpstreamModel(OpenModel):
     @cached_property
     def _upstream_stacks(self) -> "dict[str, list[UpstreamLayer]]":
         config = self.require_config()
+        assert self.checkpoint.folder
         with errors_about(config.label), quietly():
             try:
                 module = build_on_meta(config.data, self.checkpoint.folder, self._is_trusted)

@@ -28,9 +28,8 @@ def residual(ffn, **fields):
 
 
 def model_with(names, config=None):
-    checkpoint = InMemoryCheckpoint(dict.fromkeys(names))
-    checkpoint.config = config and ModelConfig("config.json", config)
-    return OpenModel(checkpoint)
+    config = config and ModelConfig("config.json", config)
+    return OpenModel(InMemoryCheckpoint(dict.fromkeys(names), config))
 
 
 def locate(spec, names, prefix, layout=None, config=None):

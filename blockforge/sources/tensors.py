@@ -1,0 +1,65 @@
+"""What a plan is made from: named tensors, and the config that describes them."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from blockforge.sources.folders import Folder
+from blockforge.sources.headers import Entry
+from blockforge.sources.model_config import ModelConfig
+from blockforge.spec import Packing
+
+if TYPE_CHECKING:
+    from blockforge.backend import mx
+
+
+class Tensors(ABC):
+    """Files, a dict of arrays, or a view of either. Only reading an array imports MLX."""
+
+    label: str  # how the user named it, for messages
+    folder: Folder | None = None  # None for arrays in memory
+
+    @property
+    @abstractmethod
+    def names(self) -> Collection[str]: ...
+
+    @abstractmethod
+    def entry(self, name: str) -> Entry:
+        """A tensor's shape and dtype, without reading it."""
+
+    @abstractmethod
+    def tensor(self, name: str, dtype: str | None = None) -> "mx.array":
+        """The array, which is read when it is evaluated and is not kept here.
+
+        `dtype` is the float type that the caller will cast it to. A tensor that is computed from
+        others comes in that type, so that it is rounded only once. A stored one comes as it is.
+        """
+
+    @property
+    def config(self) -> ModelConfig | None:
+        return None
+
+    @property
+    def metadata(self) -> Mapping[str, str]:
+        return {}
+
+    @property
+    def has_weights(self) -> bool:
+        """False if there is a config alone."""
+        return True
+
+    def packing_of(self, layer: str) -> Packing | None:
+        """How a layer is packed, where a decoder has put its codes into MLX's form."""
+        return None
+
+    def stack_if_small(self, names: Sequence[str]) -> "mx.array | None":
+        """These tensors, read now and stacked, if that is quicker than reading them lazily."""
+        return None
+
+    def label_of(self, name: str) -> str:
+        """The file that holds this tensor, for messages."""
+        return self.label
+
+    def unlisted(self) -> list[str]:
+        """Tensors that the files opened so far hold, but that an index leaves out."""
+        return []
