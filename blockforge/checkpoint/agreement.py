@@ -40,7 +40,7 @@ def _described_spec(model: OpenModel, prefix: str, residual: bool) -> Spec | Non
     if model.saved:
         return model.saved.spec if prefix == model.saved.location.prefix else None
     for layer in model.layers_near(prefix):
-        if any(location.prefix == prefix for location in layer.locations()):
+        if any(location.prefix == prefix for location in layer.locations(model.wrappers)):
             for with_norms in dict.fromkeys([residual, False]):
                 with suppress(BlockforgeError):  # what `import` refuses, it can't contradict
                     return model.spec_of(layer, with_norms)

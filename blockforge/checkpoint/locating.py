@@ -138,7 +138,7 @@ def _locate_ffn(model: OpenModel, spec: Spec, prefix: str, stated: Layout | None
     usual = [
         location._replace(layout=stated or location.layout)
         for layer in model.layers_near(prefix)
-        for location in layer.locations()
+        for location in layer.locations(model.wrappers)
         if location.prefix == prefix or (spec.norm_names and parent_of(location.prefix) == prefix)
     ]
     if found := best_locations(spec, usual, model.names):

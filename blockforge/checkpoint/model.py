@@ -14,7 +14,7 @@ from blockforge.families.layers import ModelLayer, stacks_of
 from blockforge.layouts.catalog import float_ffn
 from blockforge.layouts.location import best_locations
 from blockforge.layouts.names import TensorNames
-from blockforge.layouts.prefixes import ffn_prefixes
+from blockforge.layouts.prefixes import ffn_prefixes, wrapper_prefixes
 from blockforge.sources.model_config import ModelConfig
 from blockforge.sources.tensors import Tensors
 from blockforge.spec import ResidualSpec, Spec
@@ -33,6 +33,10 @@ class OpenModel:
     @cached_property
     def ffn_prefixes(self) -> list[str]:
         return ffn_prefixes(self.checkpoint.names)
+
+    @cached_property
+    def wrappers(self) -> list[str]:
+        return wrapper_prefixes(self.names)
 
     @cached_property
     def saved(self) -> Saved | None:
@@ -93,14 +97,14 @@ class OpenModel:
 
     def prefixes_of(self, layer: Layer) -> list[str]:
         """Those of a family's prefixes for this layer's FFN under which there are tensors."""
-        prefixes = dict.fromkeys(location.prefix for location in layer.locations())
+        prefixes = dict.fromkeys(location.prefix for location in layer.locations(self.wrappers))
         return [prefix for prefix in prefixes if self.names.under(prefix)]
 
     def prefix_of(self, layer: Layer, spec: Spec) -> str:
         """The prefix of a layer's FFN."""
         prefixes = self.prefixes_of(layer)
         if len(prefixes) > 1:
-            found = best_locations(spec, layer.locations(), self.names)
+            found = best_locations(spec, layer.locations(self.wrappers), self.names)
             prefixes = sorted({location.prefix for location in found})
         if len(prefixes) == 1:
             return prefixes[0]

@@ -8,7 +8,7 @@ from blockforge.cli.terminal import complain, emit, note
 from blockforge.config.writing import to_yaml
 from blockforge.errors import UsageError
 from blockforge.families.choosing import Layer
-from blockforge.families.layers import ModelLayer
+from blockforge.families.layers import ModelLayer, stacks_in
 from blockforge.layouts.key_map import key_map_of
 from blockforge.layouts.location import Location
 from blockforge.upstream.model import UpstreamModel
@@ -58,8 +58,7 @@ def _print_layer(model: UpstreamModel, args: Namespace) -> Layer:
             )
         )
         return layer
-    stacks = list(layer.entry.get("stacks", ()))
-    stack = args.stack or next(iter(stacks), None)
+    stack = layer.stack.name
     count = layer.values.resolve(layer.entry["layers"])
     layers = f"all {int(count)} layers" if args.layer is None else f"layer {args.layer}"
     emit(
@@ -67,8 +66,8 @@ def _print_layer(model: UpstreamModel, args: Namespace) -> Layer:
             spec.to_dict(), ", ".join(filter(None, [label, layer.entry["name"], stack, layers]))
         )
     )
-    if stack and not args.stack:
-        note(f"this is the {stack} stack; for another, use --stack {stacks[1]}")
+    if not args.stack and (others := [name for name in stacks_in(layer.entry) if name != stack]):
+        note(f"this is the {stack} stack; for another, use --stack {' or '.join(others)}")
     return layer
 
 

@@ -57,6 +57,10 @@ class _Sparse(_Block):
 
 class _Stack(_Block):
     layers: _Formula | None = None
+    ignores: dict[str, str] | None = None
+    sparse: _Sparse | None = None
+    when: dict[_Formula, _Block | None] | None = None
+    roots: dict[str, _Location] | None = None
 
 
 class FamilyEntry(_Stack):
@@ -70,11 +74,8 @@ class FamilyEntry(_Stack):
     family_by_class: dict[str, str] | None = None
     defaults: dict[str, Any] | None = None
     aliases: dict[str, str | list[str]] | None = None
-    ignores: dict[str, str] | None = None
-    sparse: _Sparse | None = None
-    stacks: dict[str, _Stack] | None = None
-    when: dict[_Formula, _Block | None] | None = None
-    roots: dict[str, _Location] | None = None
+    stacks: dict[str, _Stack | None] | None = None
+    default_stack: str | None = None
     offset_stored_with: str | None = None
     offset_stored_with_conv: str | None = None
     wraps: str | None = None

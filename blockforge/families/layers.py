@@ -1,6 +1,6 @@
 """A family's entry as it applies to one layer of one config: its spec, and where it may lie."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,7 +18,7 @@ from blockforge.layouts.location import Location
 from blockforge.layouts.names import joined
 from blockforge.spec import Spec
 
-# Prefixes that a head, a multimodal wrapper or a single-file export adds to a model's tensor names.
+# Prefixes that a head or a multimodal wrapper adds to a model's tensor names.
 _ROOTS = (
     "model",
     "",
@@ -26,7 +26,6 @@ _ROOTS = (
     "language_model",
     "language_model.model",
     "model.language_model",
-    "model.diffusion_model",
 )
 # transformers' names for the tanh GELU. Specs don't accept them: MLX's "fast" GELU is another one.
 _ACTIVATIONS = {"gelu_fast": "gelu_tanh", "gelu_accurate": "gelu_tanh"}
@@ -69,13 +68,13 @@ class ModelLayer(NamedTuple):
     def has_ffn(self) -> bool:
         return self.entry.get("has_ffn") is not False
 
-    def locations(self) -> Iterator[Location]:
-        """Every place where a checkpoint of this family may keep the block."""
+    def locations(self, wrappers: Sequence[str] = ("",)) -> Iterator[Location]:
+        """Every place where a checkpoint of this family may keep the block, below any wrapper."""
         own_roots = self.entry.get("roots") or {}
-        for root in dict.fromkeys([*_ROOTS, *own_roots]):
-            entry = merged(self.entry, own_roots.get(root, {}))
+        for wrapper, root in product(wrappers, dict.fromkeys([*_ROOTS, *own_roots])):
+            entry, start = merged(self.entry, own_roots.get(root, {})), joined(wrapper, root)
             blocks = [
-                joined(root, one.format(layer=self.number)) for one in as_list(entry["block"])
+                joined(start, one.format(layer=self.number)) for one in as_list(entry["block"])
             ]
             modules, layouts = as_list(entry["module"]), layouts_in(entry)
             norms = [entry.get("norms", []), *filter(None, [entry.get("old_norms")])]
@@ -107,7 +106,7 @@ class ModelLayer(NamedTuple):
     def spec(self, residual: bool) -> Spec:
         """The layer's block, unless something in the config says that it may be another."""
         spec, name = self._entry_spec(residual), self.entry["name"]
-        has_mixtures = "sparse" in self.entry
+        has_mixtures = bool(self.entry.get("sparse"))
         if fields := contradicting(self.stack.unread_fields, spec, self.number, has_mixtures):
             is_around = all(field.bears_on == "residual" for field in fields)
             part = "the norm or the skip connection" if is_around else "the FFN"
@@ -172,10 +171,21 @@ class ModelLayer(NamedTuple):
 
 def layers_of(family: Family, config: Mapping[str, Any], stack: str | None) -> list[ModelLayer]:
     """Each layer of a stack. The config's refusals come later, from `ModelLayer.spec`."""
+    stack = _chosen_stack(family, stack)
+    if layers := _layers_if_any(family, config, stack):
+        return layers
+    read = ConfigValues(config, family).inputs(_in_stack(family, stack)["layers"])
+    raise BlockforgeError(f"this model's {stack} stack has no layers{read}")
+
+
+def _layers_if_any(
+    family: Family, config: Mapping[str, Any], stack: str | None
+) -> list[ModelLayer]:
+    least = 0 if len(stacks_in(family)) > 1 else 1
     family = _in_stack(family, stack)
     values = ConfigValues(config, family)
     count = values.required(family["layers"])
-    if isinstance(count, bool) or count not in range(1, MAX_LAYERS + 1):
+    if isinstance(count, bool) or count not in range(least, MAX_LAYERS + 1):
         read = values.inputs(family["layers"])
         raise BlockforgeError(f"the layer count must be a number from 1 to {MAX_LAYERS}{read}")
     shared = _Stack(family, config, stack)
@@ -183,9 +193,16 @@ def layers_of(family: Family, config: Mapping[str, Any], stack: str | None) -> l
 
 
 def stacks_of(config: Mapping[str, Any]) -> dict[str | None, list[ModelLayer]]:
-    """The layers of each stack of a model. A single stack has no name."""
+    """The layers of each stack that has any. An entry without `stacks` has one, with no name."""
     family, text_config = find_family(config)
-    return {name: layers_of(family, text_config, name) for name in family.get("stacks") or [None]}
+    names: list[str | None] = [*stacks_in(family)] or [None]
+    stacks = {name: one for name in names if (one := _layers_if_any(family, text_config, name))}
+    return stacks or {names[0]: layers_of(family, text_config, names[0])}  # raises the cause
+
+
+def stacks_in(family: Family) -> dict[str, Family]:
+    """The changes for each stack of an entry, without the stacks that a null has removed."""
+    return {name: one for name, one in (family.get("stacks") or {}).items() if one is not None}
 
 
 def layouts_in(entry: Family) -> list[Layout]:
@@ -194,28 +211,43 @@ def layouts_in(entry: Family) -> list[Layout]:
 
 def variants_of(family: Family) -> Iterator[Family]:
     """The entry of a family under each of its stacks and conditions, whatever the config."""
-    changes: list[Family | None] = [{}, family.get("sparse"), *family.get("when", {}).values()]
-    for stack in (family.get("stacks") or {"": {}}).values():
-        yield from (merged(merged(family, stack), one) for one in changes if one is not None)
+    for stack in stacks_in(family).values() or [{}]:
+        entry = merged(family, stack)
+        changes = [{}, entry.get("sparse"), *(entry.get("when") or {}).values()]
+        yield from (merged(entry, one) for one in changes if one is not None)
 
 
-def _in_stack(family: Family, stack: str | None) -> Family:
-    stacks = family.get("stacks", {})
+def _chosen_stack(family: Family, stack: str | None) -> str | None:
+    stacks = stacks_in(family)
     if stack is None:
-        return merged(family, next(iter(stacks.values()), {}))
+        if len(stacks) > 1 and not family.get("default_stack"):
+            raise BlockforgeError(
+                "this model has several stacks; with --stack or stack=, choose from "
+                + ", ".join(stacks)
+            )
+        return family.get("default_stack") or next(iter(stacks), None)
     if not stacks:
         raise BlockforgeError(f"{family['name']} has a single stack of layers; leave stack out")
     if stack not in list(stacks):
         raise BlockforgeError(f"no stack {shown(stack)}; {suggestion(stack, stacks)}")
-    return merged(family, stacks[stack])
+    return stack
+
+
+def _in_stack(family: Family, stack: str | None) -> Family:
+    if (stack := _chosen_stack(family, stack)) is None:
+        return family
+    # A field that only another stack reads is not an unread one, so the formulas that this stack
+    # replaces stay in the entry.
+    changes = family["stacks"][stack]
+    return merged(family, changes) | {"replaced": {key: family.get(key) for key in changes}}
 
 
 def _layer(stack: _Stack, number: int) -> ModelLayer:
     entry, values = stack.family, ConfigValues(stack.config, stack.family, number)
-    is_moe = "sparse" in entry and values.holds(entry["sparse"]["if"])
+    is_moe = bool(entry.get("sparse")) and values.holds(entry["sparse"]["if"])
     if is_moe:
         entry = merged(entry, entry["sparse"])
-    for condition, changes in entry.get("when", {}).items():
+    for condition, changes in (entry.get("when") or {}).items():
         if changes and values.holds(condition):
             cause = values.inputs(condition)
             reasons = {k: changes[k] + cause for k in ("refuse", "no_residual") if k in changes}

@@ -4,7 +4,28 @@ from collections.abc import Collection
 from functools import cache
 
 from blockforge.layouts.catalog import all_layouts
-from blockforge.layouts.names import joined, start_of
+from blockforge.layouts.names import TensorNames, joined, start_of
+
+# What torch.compile, DataParallel, PEFT and single-file exports put before a whole model's names.
+_WRAPPERS = (
+    "_orig_mod",
+    "model._orig_mod",
+    "module",
+    "base_model.model",
+    "diffusion_model",
+    "model.diffusion_model",
+)
+_MOST_WRAPPERS = 4  # one inside the other
+
+
+def wrapper_prefixes(names: TensorNames) -> list[str]:
+    """The prefixes below which the model's own names may start. The empty one is the first."""
+    found, deepest = [""], [""]
+    for _ in range(_MOST_WRAPPERS):
+        inner = (joined(outer, wrapper) for outer in deepest for wrapper in _WRAPPERS)
+        deepest = list(filter(names.under, inner))
+        found += deepest
+    return found
 
 
 def ffn_prefixes(names: Collection[str]) -> list[str]:

@@ -1,6 +1,6 @@
 """The layers of a model as upstream's code has them, each with its spec and its location."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -68,8 +68,8 @@ class UpstreamLayer:
             raise BlockforgeError(self._read)
         return self._read[0]
 
-    def locations(self) -> Iterator[Location]:
-        yield self.usual_location()
+    def locations(self, wrappers: Sequence[str] = ("",)) -> Iterator[Location]:
+        yield self.usual_location()  # it was found among the checkpoint's own names
 
     def usual_location(self) -> Location:
         if isinstance(self._read, str):

@@ -39,6 +39,7 @@ LTX2VideoTransformer3DModel:
         inner_dim: =4 * audio_num_attention_heads * audio_attention_head_dim
         bias: =audio_ff_bias
       module: audio_ff
+  default_stack: video
   defaults: {num_layers: 48, attention_head_dim: 128, audio_num_attention_heads: 32,
     audio_attention_head_dim: 64, ff_bias: true, audio_ff_bias: true}
 

@@ -12,6 +12,7 @@ t5:
   stacks:
     encoder: {layers: =num_layers, block: "encoder.block.{layer}.layer.1"}
     decoder: {layers: =num_decoder_layers or num_layers, block: "decoder.block.{layer}.layer.2"}
+  default_stack: encoder
   module: DenseReluDense
   norms: [layer_norm]
   layout: t5
@@ -48,6 +49,7 @@ bart:
       layers: =decoder_layers
       ffn: {inner_dim: =decoder_ffn_dim}
       block: decoder.layers.{layer}
+  default_stack: encoder
   module: ""
   norms: [final_layer_norm]
   layout: fc
