@@ -16,7 +16,7 @@ from blockforge.spec.overrides import overridden
 _STAND_INS = {"activation": "identity", "score": "softmax", "renormalize": True, "eps": 1.0} | (
     dict.fromkeys(("bias", "dropout", "dtype", "out_dtype", "clamp", "up_offset", "scale"))
     | dict.fromkeys(("placement", "weight_on", "router_bias", "selection_bias", "offset"))
-    | dict.fromkeys(("overflows_float16", "out_bias"))
+    | dict.fromkeys(("overflows_float16", "out_bias", "layer_scale"))
 )
 
 

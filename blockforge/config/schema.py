@@ -17,6 +17,7 @@ from blockforge.config.recognizing import FIELDS, MAIN_FIELD, preset_families
 from blockforge.presets import list_presets
 from blockforge.spec import SPEC_TYPES
 from blockforge.spec.model import Model
+from blockforge.spec.modulation import MODULATIONS
 from blockforge.spec.quantization import QuantizationSettings
 from blockforge.spec.scalars import FRACTION_PATTERN, NUMBER_PATTERN
 
@@ -184,6 +185,9 @@ def _field(name: str, generated: Schema) -> Schema:
         return _or_reference({"type": "object", "additionalProperties": settings})
     if name == "activation":
         return _choice(ACTIVATIONS, also=SPELLINGS)
+    if name == "modulation":
+        names = {"type": "array", "items": _choice(MODULATIONS), "minItems": 1, "uniqueItems": True}
+        return _or_reference(names)
     if "enum" in generated or "const" in generated:
         return _choice(generated.get("enum") or [generated["const"]])
     if generated["type"] == "boolean":

@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from blockforge.errors import printable
+from blockforge.spec.modulation import MODULATIONS
 
 
 class _Dumper(yaml.SafeDumper):
@@ -15,8 +16,8 @@ class _Dumper(yaml.SafeDumper):
         return self.represent_scalar("tag:yaml.org,2002:str", data, style)
 
     def represent_list(self, data: Any) -> yaml.SequenceNode:
-        are_numbers = all(isinstance(item, int) for item in data)
-        return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=are_numbers)
+        is_short = all(isinstance(item, int) or item in MODULATIONS for item in data)
+        return self.represent_sequence("tag:yaml.org,2002:seq", data, flow_style=is_short)
 
 
 _Dumper.add_representer(list, _Dumper.represent_list)

@@ -4,6 +4,11 @@ from blockforge.backend import mx, nn
 from blockforge.spec import NormSpec
 
 
+def widened(array: mx.array) -> mx.array:
+    """In float32, or in float64 if it is already."""
+    return array if array.dtype == mx.float64 else array.astype(mx.float32)
+
+
 class Norm(nn.Module):
     """An RMS or layer norm that multiplies by `weight + offset`."""
 
@@ -28,6 +33,16 @@ class Norm(nn.Module):
         # In 16 bits, adding the offset would round away most of a small weight.
         normed = self._normalize(x, weight.astype(mx.float32) + self.spec.offset, bias)
         return normed.astype(mx.result_type(x, weight))
+
+    def unrounded(self, x: mx.array) -> mx.array:
+        """The same in float32, for more arithmetic before the result is rounded to 16 bits."""
+        x = widened(x)
+        weight, bias = (
+            widened(self[name]) if name in self else None for name in ("weight", "bias")
+        )
+        if weight is not None and self.spec.offset:
+            weight = weight + self.spec.offset
+        return self._normalize(x, weight, bias)
 
     def _normalize(self, x: mx.array, weight: mx.array | None, bias: mx.array | None) -> mx.array:
         if self.spec.type == "layer":

@@ -1,11 +1,25 @@
 """The residual block."""
 
+from functools import partial
+
 from blockforge import dispatch
 from blockforge.backend import mx, nn
 from blockforge.nn.block import Block
+from blockforge.nn.modulation import checked_modulation
 from blockforge.nn.moe import MoE
-from blockforge.nn.norm import Norm
+from blockforge.nn.norm import Norm, widened
 from blockforge.spec import ResidualSpec
+
+
+class LayerScale(nn.Module):
+    """Holds the vector that multiplies a residual block's branch."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.weight = mx.ones(dim)
+
+    def reset_parameters(self) -> None:
+        self.weight = mx.ones_like(self.weight)
 
 
 class Residual(Block):
@@ -19,21 +33,55 @@ class Residual(Block):
         self._declared = spec
         for name in spec.norm_names:
             setattr(self, name, Norm(spec.norm, spec.require_dim()))
+        if spec.layer_scale:
+            self.layer_scale = LayerScale(spec.require_dim())
         self.ffn = ffn
 
-    def __call__(self, x: mx.array) -> mx.array:
-        return dispatch.run_steps(self._steps, self.checked_input(x))
+    def __call__(
+        self,
+        x: mx.array,
+        *,
+        shift: mx.array | None = None,
+        scale: mx.array | None = None,
+        gate: mx.array | None = None,
+    ) -> mx.array:
+        x = self.checked_input(x)
+        if not self._declared.modulation and shift is None and scale is None and gate is None:
+            return dispatch.run_steps(self._steps, x)
+        given = {"shift": shift, "scale": scale, "gate": gate}
+        modulation = checked_modulation(self._declared.modulation_names, given, x.shape)
+        return dispatch.run_steps(partial(self._steps, **modulation), x)
 
-    def _ffn_input(self, x: mx.array) -> mx.array:
-        return self.norm(x) if self._declared.placement in ("pre", "sandwich") else x
+    def _ffn_input(
+        self, x: mx.array, shift: mx.array | None = None, scale: mx.array | None = None
+    ) -> mx.array:
+        if shift is None and scale is None:
+            return self.norm(x) if self._declared.has_norm_before_ffn else x
+        normed = self.norm.unrounded(x)
+        if scale is not None:
+            normed = normed * (1 + widened(scale))
+        if shift is not None:
+            normed = normed + widened(shift)
+        return normed.astype(mx.result_type(x, self.norm.get("weight", x)))
 
-    def _steps(self, x: mx.array) -> mx.array:
-        placement, scale = self._declared.placement, self._declared.scale
-        branch = self.ffn(self._ffn_input(x))
-        if placement in ("output", "sandwich"):
-            branch = self[self._declared.norm_names[-1]](branch)
-        y = x + (branch if scale == 1 else scale * branch)
-        return self.norm(y) if placement == "post" else y
+    def _steps(
+        self,
+        x: mx.array,
+        shift: mx.array | None = None,
+        scale: mx.array | None = None,
+        gate: mx.array | None = None,
+    ) -> mx.array:
+        spec = self._declared
+        branch = self.ffn(self._ffn_input(x, shift, scale))
+        if spec.placement in ("output", "sandwich"):
+            branch = self[spec.norm_names[-1]](branch)
+        dtype = mx.result_type(x, branch)
+        if spec.layer_scale:
+            branch = widened(branch) * widened(self.layer_scale.weight)
+        if gate is not None:
+            branch = widened(branch) * widened(gate)
+        y = (x + (branch if spec.scale == 1 else spec.scale * branch)).astype(dtype)
+        return self.norm(y) if spec.placement == "post" else y
 
     def first_layer(self) -> nn.Module:
         return self.norm

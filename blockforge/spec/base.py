@@ -101,6 +101,11 @@ class BlockSpec(Model):
         return ()
 
     @property
+    def modulation_names(self) -> tuple[str, ...]:
+        """The arrays that each call must be given beside x."""
+        return ()
+
+    @property
     def has_float32_result(self) -> bool:
         """Whether `out_dtype` keeps the FFN's last projection in float32."""
         return any(projection.dtype for projection in self._projections().values())

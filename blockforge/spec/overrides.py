@@ -7,7 +7,7 @@ from blockforge.spec.model import INNER_FIELDS
 from blockforge.spec.scalars import lower_case
 
 # Parts that a spec may lack, so that `null` in an override takes them away.
-_REMOVABLE = ("shared", "groups", "inner_norm", "quantization")
+_REMOVABLE = ("shared", "groups", "inner_norm", "quantization", "modulation")
 
 
 def overridden(data: Mapping[Any, Any], changes: Mapping[Any, Any]) -> dict[Any, Any]:
