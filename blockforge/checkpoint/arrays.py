@@ -1,5 +1,6 @@
 """Carrying out a plan: from stored tensors to a block's arrays."""
 
+from collections.abc import Callable
 from functools import cache
 
 from blockforge.backend import mx
@@ -8,6 +9,7 @@ from blockforge.errors import BlockforgeError, listed
 from blockforge.nn.finite import is_finite
 from blockforge.nn.layers import packed
 from blockforge.sources.arranging import from_stored
+from blockforge.sources.headers import FLOATS
 
 
 def read_weights(plan: Plan, lazily: bool = False) -> dict[str, mx.array]:
@@ -15,6 +17,7 @@ def read_weights(plan: Plan, lazily: bool = False) -> dict[str, mx.array]:
 
     With `lazily` they stay unread, except those to quantize, since that would hide a NaN.
     """
+    _require_zero_biases(plan)
     stored = _stored_arrays(plan, lazily)
     weights: dict[str, mx.array] = {}
     for path, layer in plan.layers.items():  # one at a time, so that few stored tensors are held
@@ -39,28 +42,61 @@ def read_exactly(plan: Plan) -> dict[str, mx.array]:
 
 def unread_parts(plan: Plan) -> dict[str, list[mx.array]]:
     """For each weight key, its array or one for each expert, in the stored dtype."""
-    fetch = cache(plan.model.checkpoint.tensor)
+    fetch = _fetcher(plan)
     return {
-        key: [from_stored(fetch(name, plan.float_type(key)), stored) for name in stored.names]
+        key: [from_stored(fetch(name, *_form_of(plan, key)), stored) for name in stored.names]
         for key, stored in plan.tensors.items()
     }
 
 
 def _stored_arrays(plan: Plan, lazily: bool) -> dict[str, mx.array]:
     """Each weight key's array in the stored dtype, with the experts stacked."""
-    checkpoint = plan.model.checkpoint
+    checkpoint, fetch = plan.model.checkpoint, _fetcher(plan)
 
     @cache  # gate and up may be halves of one tensor
-    def whole(names: tuple[str, ...], per_expert: bool, dtype: str | None) -> mx.array:
-        if not lazily and (stack := checkpoint.stack_if_small(names)) is not None:
+    def whole(
+        names: tuple[str, ...], per_expert: bool, part: str | None, dtype: str | None
+    ) -> mx.array:
+        if not (lazily or part) and (stack := checkpoint.stack_if_small(names)) is not None:
             return stack if per_expert else stack[0]
-        parts = [checkpoint.tensor(name, dtype) for name in names]
+        parts = [fetch(name, part, dtype) for name in names]
         return mx.stack(parts) if per_expert else parts[0]
 
     return {
-        key: from_stored(whole(stored.names, stored.per_expert, plan.float_type(key)), stored)
+        key: from_stored(whole(stored.names, stored.per_expert, *_form_of(plan, key)), stored)
         for key, stored in plan.tensors.items()
     }
+
+
+def _form_of(plan: Plan, key: str) -> tuple[str | None, str | None]:
+    """Which packed part of an encoded weight a key is, if any, and its float type, if any."""
+    path, _, name = key.rpartition(".")
+    layer = plan.layers[path]
+    dtype = layer.dtypes[name] if layer.dtypes[name] in FLOATS else None
+    return name if layer.keeps_codes and name != "bias" else None, dtype
+
+
+def _fetcher(plan: Plan) -> Callable[[str, str | None, str | None], mx.array]:
+    """Gives a stored tensor, or one of its packed parts. Each is asked for once."""
+    checkpoint = plan.model.checkpoint
+    tensor = cache(checkpoint.tensor)
+
+    @cache
+    def parts_of(name: str) -> dict[str, mx.array]:
+        encoding = checkpoint.encoding_of(name)
+        assert encoding
+        return encoding.packed()
+
+    return lambda name, part, dtype: parts_of(name)[part] if part else tensor(name, dtype)
+
+
+def _require_zero_biases(plan: Plan) -> None:
+    checkpoint = plan.model.checkpoint
+    if used := [name for name in plan.zero_biases if checkpoint.tensor(name).any()]:
+        raise BlockforgeError(
+            f"{checkpoint.label}: the block has no place for {listed(used)}, which is not zero; "
+            "if the model has a bias there, set it to true, or set `out_bias`"
+        )
 
 
 def checked(array: mx.array, plan: Plan, key: str) -> mx.array:
@@ -69,7 +105,7 @@ def checked(array: mx.array, plan: Plan, key: str) -> mx.array:
         return array
     path, _, tensor = key.rpartition(".")
     checkpoint, names = plan.model.checkpoint, plan.tensors[key].names
-    if broken := [name for name in names if not is_finite(checkpoint.tensor(name), key)]:
+    if broken := [name for name in names if not is_finite(checkpoint.tensor(name, "float32"), key)]:
         raise BlockforgeError(
             f"{checkpoint.label_of(broken[0])}: there is NaN or inf in {listed(broken)}"
         )

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 from blockforge.checkpoint.mismatches import CheckpointError, errors_about
 from blockforge.errors import BlockforgeError, Problem, SpecError, shown
 from blockforge.layouts.location import Location
+from blockforge.layouts.stored_tensor import StoredTensor
+from blockforge.sources.tensors import Tensors
 from blockforge.spec import Packing, QuantizationSpec, Spec
 
 if TYPE_CHECKING:
@@ -31,14 +33,44 @@ def with_stored_packings(model: "OpenModel", spec: Spec, location: Location) -> 
         )
     with errors_about(model.label):
         stored = spec.with_packings({path: (wanted | recorded)[path] for path in packed})
-    for path, packing in recorded.items() if wanted else ():
+    _require_as_wanted(spec, stored, recorded, packed, model.label)
+    return stored
+
+
+def packings_of_codes(
+    checkpoint: Tensors, spec: Spec, tensors: Mapping[str, StoredTensor], from_headers: bool
+) -> dict[str, Packing]:
+    """The projections that keep another library's codes, because MLX can hold them."""
+    kept, names = {}, {}
+    for path in spec.projections():
+        stored = tensors[f"{path}.weight"]
+        first = checkpoint.encoding_of(stored.names[0])
+        if not (first and first.packing) or stored.transposed or stored.unit_axes:
+            continue
+        if all(  # the experts are one array, so one that must be floats makes them all so
+            (one := checkpoint.encoding_of(name))
+            and one.packing == first.packing
+            and (one.is_likely_exact if from_headers else one.is_exact())
+            for name in stored.names
+        ):
+            kept[path], names[path] = first.packing, stored.names[0].removesuffix(".weight")
+    if kept:
+        _require_as_wanted(spec, spec.with_packings(kept), kept, names, checkpoint.label)
+    return kept
+
+
+def _require_as_wanted(
+    spec: Spec, stored: Spec, found: Mapping[str, Packing], layers: Mapping[str, str], label: str
+) -> None:
+    """Quantizing a second time would add a second error, so it is never done in passing."""
+    wanted = spec.packings()
+    for path, packing in found.items() if wanted else ():
         if packing != wanted.get(path):
             raise _disagreement(
-                f"{model.label}: {packed[path]} is {packing}, but the spec has it "
+                f"{label}: {layers[path]} is {packing}, but the spec has it "
                 f"{wanted.get(path) or 'float'}; leave `quantization` out to take the "
                 f"checkpoint's, which is {json.dumps(stored.to_dict()['quantization'])}"
             )
-    return stored
 
 
 def require_readable_method(config: Mapping[str, Any]) -> None:
@@ -61,9 +93,6 @@ def _recorded(
         layers = saved.location.packed_layers(saved.spec, model.names)
         by_layer = {layers.get(path): packing for path, packing in saved.spec.packings().items()}
         return {path: by_layer[layer] for path, layer in packed.items() if layer in by_layer}
-    decoded = {path: model.checkpoint.packing_of(layer) for path, layer in packed.items()}
-    if all(decoded.values()):
-        return {path: packing for path, packing in decoded.items() if packing}
     if model.checkpoint.folder is None:  # arrays in memory have no config to ask
         return {path: _by_shapes(model, spec, location, path) for path in packed}
     if not (settings := _settings(model.config)):

@@ -6,13 +6,12 @@ from typing import NamedTuple
 from blockforge.checkpoint.locating import locate
 from blockforge.checkpoint.mismatches import CheckpointError, errors_about, find_mismatches
 from blockforge.checkpoint.model import OpenModel
-from blockforge.checkpoint.packings import with_stored_packings
+from blockforge.checkpoint.packings import packings_of_codes, with_stored_packings
 from blockforge.errors import BlockforgeError
 from blockforge.layouts.key_map import KeyMap
 from blockforge.layouts.location import Location
 from blockforge.layouts.names import parent_of
 from blockforge.layouts.stored_tensor import StoredTensor
-from blockforge.sources.headers import FLOATS
 from blockforge.spec import DenseSpec, Packing, ResidualSpec, Spec
 
 
@@ -25,6 +24,7 @@ class LayerPlan(NamedTuple):
     tensors: dict[str, StoredTensor]  # by their name in the layer: weight, bias, scales, ...
     dtypes: dict[str, str]  # what each is cast to
     packing: Packing | None = None  # set if float weights are quantized on the way in
+    keeps_codes: bool = False  # weight, scales and biases all come from one encoded weight
 
 
 class Plan(NamedTuple):
@@ -32,18 +32,13 @@ class Plan(NamedTuple):
     spec: Spec  # of the block once it is loaded
     location: Location
     layers: dict[str, LayerPlan]  # by path in the spec
+    zero_biases: tuple[str, ...] = ()  # stored for layers that have none, and to be found zero
 
     @property
     def tensors(self) -> dict[str, StoredTensor]:
         """The stored tensors of all layers, by weight key."""
         layers = self.layers.items()
         return {f"{path}.{n}": one for path, layer in layers for n, one in layer.tensors.items()}
-
-    def float_type(self, key: str) -> str | None:
-        """What a tensor is cast to. None if it holds codes."""
-        path, _, name = key.rpartition(".")
-        dtype = self.layers[path].dtypes[name]
-        return dtype if dtype in FLOATS else None
 
 
 def plan_block(
@@ -53,15 +48,19 @@ def plan_block(
     layout: str | None = None,
     key_map: KeyMap | None = None,
     dtypes: Mapping[str, str] | None = None,
+    from_headers: bool = False,
 ) -> Plan:
     """The plan for the block at a prefix. Raises CheckpointError if the tensors don't fit.
 
-    `dtypes` gives a dtype for each layer, in place of the spec's single one.
+    `dtypes` gives a dtype for each layer, in place of the spec's single one. With
+    `from_headers` no value is read, and the config alone says whether codes can stay packed.
     """
     stored_spec, location = find_stored_form(model, spec, prefix, layout, key_map)
     with errors_about(model.label):
         tensors = location.checked_tensors(stored_spec)
-    if problems := find_mismatches(stored_spec, location, tensors, model.checkpoint, model.names):
+    tensors, zero_biases = _as_encoded(model, tensors)
+    checked_at = location._replace(passed_over=(*location.passed_over, *zero_biases))
+    if problems := find_mismatches(stored_spec, checked_at, tensors, model.checkpoint, model.names):
         raise CheckpointError(*problems)
     if _overflows_float16(model, spec, location):
         stored_spec = stored_spec.replace_in_ffn(overflows_float16=True)
@@ -73,6 +72,12 @@ def plan_block(
         or model.checkpoint.entry(stored.names[0]).dtype.replace("64", "32")
         for key, stored in tensors.items()
     }
+    if kept := packings_of_codes(model.checkpoint, spec, tensors, from_headers):
+        stored_spec = stored_spec.with_packings(stored_spec.packings() | kept)
+        for key in stored_spec.tensors():
+            weight = f"{parent_of(key)}.weight"
+            if key not in tensors:
+                tensors[key], cast_to[key] = tensors[weight], cast_to[weight]
     as_cast = stored_spec.replace(dtype="float16") if "float16" in cast_to.values() else stored_spec
     cast_to |= {key: tensor.dtype for key, tensor in as_cast.tensors().items() if tensor.dtype}
 
@@ -80,12 +85,31 @@ def plan_block(
     layers: dict[str, LayerPlan] = {}
     for key, stored in tensors.items():
         path, _, name = key.rpartition(".")
-        layer = layers.setdefault(path, LayerPlan({}, {}, to_pack.get(path)))
+        layer = layers.setdefault(path, LayerPlan({}, {}, to_pack.get(path), path in kept))
         layer.tensors[name], layer.dtypes[name] = stored, cast_to[key]
     final = (
         stored_spec.replace(quantization=spec.quantization) if spec.quantization else stored_spec
     )
-    return Plan(model, final, location, layers)
+    return Plan(model, final, location, layers, zero_biases)
+
+
+def _as_encoded(
+    model: OpenModel, tensors: dict[str, StoredTensor]
+) -> tuple[dict[str, StoredTensor], tuple[str, ...]]:
+    """GPTQ and AWQ replace whole layers. The tensors as they store them, and any spare biases."""
+    changed: dict[str, StoredTensor] = {}
+    spare: list[str] = []
+    for key, stored in tensors.items():
+        name = stored.names[0]
+        if not (encoding := name in model.names and model.checkpoint.encoding_of(name)):
+            continue
+        if encoding.is_outputs_first:
+            changed[key] = stored._replace(transposed=False)
+        if encoding.may_have_zero_bias and f"{parent_of(key)}.bias" not in tensors:
+            spare += filter(
+                model.names.__contains__, (f"{parent_of(n)}.bias" for n in stored.names)
+            )
+    return tensors | changed, tuple(dict.fromkeys(spare))
 
 
 def find_stored_form(

@@ -59,7 +59,7 @@ def _problems_at(model: OpenModel, spec: Spec, prefix: str, layout: str | None) 
         message = f"{model.label} has no tensors under {prefix!r} that could fit"
         return min(tries, key=_distance, default=[Problem((), LAYOUT_RULE, message)])
     try:
-        plan = plan_block(model, spec, prefix, layout)
+        plan = plan_block(model, spec, prefix, layout, from_headers=True)
     except CheckpointError as error:
         return list(error.problems)
     return disagreements(model, spec, plan.location.prefix)

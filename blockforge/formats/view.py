@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from blockforge.sources.headers import Entry
 from blockforge.sources.model_config import ModelConfig
-from blockforge.sources.tensors import Tensors
-from blockforge.spec import Packing
+from blockforge.sources.tensors import Encoding, Tensors
 
 if TYPE_CHECKING:
     from blockforge.backend import mx
@@ -70,8 +69,10 @@ class View(Tensors):
     def has_weights(self) -> bool:
         return self.stored.has_weights
 
-    def packing_of(self, layer: str) -> Packing | None:
-        return self.stored.packing_of(layer)
+    def encoding_of(self, name: str) -> Encoding | None:
+        encoding = self.stored.encoding_of(name) if name in self.stored.names else None
+        is_changed = encoding and name in self.changes.computed
+        return encoding._replace(packing=None) if encoding and is_changed else encoding
 
     def stack_if_small(self, names: Sequence[str]) -> "mx.array | None":
         is_any_computed = any(map(self.changes.computed.__contains__, names))

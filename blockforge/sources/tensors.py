@@ -1,8 +1,8 @@
 """What a plan is made from: named tensors, and the config that describes them."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, NamedTuple
 
 from blockforge.sources.folders import Folder
 from blockforge.sources.headers import Entry
@@ -11,6 +11,18 @@ from blockforge.spec import Packing
 
 if TYPE_CHECKING:
     from blockforge.backend import mx
+
+
+class Encoding(NamedTuple):
+    """What else a plan should know of a weight that is stored as codes and shown as floats."""
+
+    packing: Packing | None  # the form in which MLX can hold the same codes, if it has one
+    # MLX's `weight`, `scales` and any `biases` in that form, lazily. Float scales are float32.
+    packed: Callable[[], dict[str, "mx.array"]]
+    is_exact: Callable[[], bool] = lambda: True  # whether the stored values allow that form
+    is_likely_exact: bool = True  # the answer from the config, for when no value may be read
+    is_outputs_first: bool = False  # even where the model's float layer has its inputs first
+    may_have_zero_bias: bool = False  # even where the model's float layer has no bias
 
 
 class Tensors(ABC):
@@ -48,8 +60,8 @@ class Tensors(ABC):
         """False if there is a config alone."""
         return True
 
-    def packing_of(self, layer: str) -> Packing | None:
-        """How a layer is packed, where a decoder has put its codes into MLX's form."""
+    def encoding_of(self, name: str) -> Encoding | None:
+        """None unless this weight is decoded from another library's codes."""
         return None
 
     def stack_if_small(self, names: Sequence[str]) -> "mx.array | None":
