@@ -11,7 +11,7 @@ from blockforge.backend import mx, nn
 from blockforge.cpu import choice
 from blockforge.cpu.choice import KERNEL_LAYERS, outer_input
 from blockforge.plain_mlx import parts
-from blockforge.plain_mlx.parts import in_parts, in_recomputed_parts, parts_of
+from blockforge.plain_mlx.parts import in_parts, in_recomputed_parts, parts_of, rows_for
 from blockforge.plain_mlx.primitives import run_formula
 from blockforge.plain_mlx.tracing import in_transform
 
@@ -100,6 +100,22 @@ def run_mixture(
         y = mix(x.reshape(-1, x.shape[-1])[slices[0]])
         return mx.zeros((*x.shape[:-1], y.shape[-1]), y.dtype)
     return in_parts(lambda rows, _: mix(rows), x, slices)
+
+
+def run_widened(step: Callable[..., mx.array], x: mx.array, *others: mx.array) -> mx.array:
+    """`step(x, *others)`, for a step that takes float32 copies of tokens and of what they meet.
+
+    The others broadcast against x. A long sequence goes in parts, so that the copies stay small.
+    """
+    slices = parts_of(x, 2 * x.shape[-1] * mx.float32.size)
+    # Parts are evaluated as they come. In a worker thread, which can't see whether its caller is
+    # inside `mx.grad`, that would cut the gradient.
+    is_worker = current_thread() is not main_thread()
+    if slices is None or is_worker or in_transform() or _dry_run.get() is not None:
+        return step(x, *others)
+    return in_parts(
+        lambda rows, part: step(rows, *(rows_for(part, one, x.shape) for one in others)), x, slices
+    )
 
 
 @contextmanager

@@ -1,6 +1,7 @@
 """Telling a user whether a call runs on the CPU kernels and, if not, why."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from blockforge.backend import mx, nn
 from blockforge.cpu.choice import TOO_SMALL
@@ -47,13 +48,14 @@ class KernelReport:
         return {reason: listed(found, _MOST_NAMES) for reason, found in paths.items()}
 
 
-def uses_kernels(block: nn.Module, x: mx.array) -> KernelReport:
+def uses_kernels(block: nn.Module, x: mx.array, **keywords: Any) -> KernelReport:
     """Say whether `block(x)` runs on the CPU kernels and, if not, why. It computes no result.
 
     Args:
         block: a block, or any module that holds blocks, such as a patched model.
         x: its input. The answer depends on the size and dtype, and on any transform around the
             call, so ask where you would make the call.
+        **keywords: the rest of the call, such as a modulated block's `shift`, `scale` and `gate`.
 
     Returns:
         A report that is true or false. `reason` says why not, and `parts` has the answer for
@@ -71,7 +73,7 @@ def uses_kernels(block: nn.Module, x: mx.array) -> KernelReport:
     key = current_key()
     try:
         with dry_run() as decisions:
-            block(x)
+            block(x, **keywords)
     finally:
         rewind_to(key)  # asking must not change the next dropout mask
     paths = {id(module): path for path, module in block.named_modules()}

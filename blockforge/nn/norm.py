@@ -35,14 +35,11 @@ class Norm(nn.Module):
         return normed.astype(mx.result_type(x, weight))
 
     def unrounded(self, x: mx.array) -> mx.array:
-        """The same in float32, for more arithmetic before the result is rounded to 16 bits."""
-        x = widened(x)
-        weight, bias = (
-            widened(self[name]) if name in self else None for name in ("weight", "bias")
-        )
-        if weight is not None and self.spec.offset:
-            weight = weight + self.spec.offset
-        return self._normalize(x, weight, bias)
+        """The norm in float32, for arithmetic that comes before the rounding to 16 bits."""
+        x, weight = widened(x), self.get("weight")
+        if weight is not None:
+            weight = weight.astype(x.dtype) + self.spec.offset
+        return self._normalize(x, weight, self["bias"].astype(x.dtype) if "bias" in self else None)
 
     def _normalize(self, x: mx.array, weight: mx.array | None, bias: mx.array | None) -> mx.array:
         if self.spec.type == "layer":

@@ -5,9 +5,10 @@ from functools import partial
 from blockforge import dispatch
 from blockforge.backend import mx, nn
 from blockforge.nn.block import Block
-from blockforge.nn.modulation import checked_modulation
+from blockforge.nn.modulation import AddBranchStep, ModulateStep, checked_modulation
 from blockforge.nn.moe import MoE
-from blockforge.nn.norm import Norm, widened
+from blockforge.nn.norm import Norm
+from blockforge.plain_mlx.primitives import elementwise
 from blockforge.spec import ResidualSpec
 
 
@@ -23,7 +24,7 @@ class LayerScale(nn.Module):
 
 
 class Residual(Block):
-    """`x + ffn(norm(x))`, or the same parts in another placement."""
+    """`x + gate * ffn(norm(x) * (1 + scale) + shift)`, with the parts that the spec has."""
 
     _declared: ResidualSpec
     norm: Norm
@@ -45,24 +46,40 @@ class Residual(Block):
         scale: mx.array | None = None,
         gate: mx.array | None = None,
     ) -> mx.array:
+        """The block's result, in the dtype that it would have without a modulation.
+
+        Args:
+            x: The tokens, `(..., dim)`.
+            shift, scale, gate: Just those that the spec's `modulation` lists. Each is `(dim,)`,
+                or `(batch, dim)` with one vector for each sample, or has x's number of axes,
+                each of x's size or of size 1.
+
+        Raises:
+            BlockforgeError: If one of them is missing, is not listed, or has another shape.
+
+        Example:
+            >>> y = block(x, shift=shift, scale=scale, gate=gate)
+        """
         x = self.checked_input(x)
-        if not self._declared.modulation and shift is None and scale is None and gate is None:
+        if shift is None and scale is None and gate is None and not self._declared.modulation:
             return dispatch.run_steps(self._steps, x)
         given = {"shift": shift, "scale": scale, "gate": gate}
         modulation = checked_modulation(self._declared.modulation_names, given, x.shape)
         return dispatch.run_steps(partial(self._steps, **modulation), x)
 
-    def _ffn_input(
+    def ffn_input(
         self, x: mx.array, shift: mx.array | None = None, scale: mx.array | None = None
     ) -> mx.array:
+        """What the FFN is given, for a shift and a scale that are checked and have x's axes."""
         if shift is None and scale is None:
             return self.norm(x) if self._declared.has_norm_before_ffn else x
-        normed = self.norm.unrounded(x)
-        if scale is not None:
-            normed = normed * (1 + widened(scale))
-        if shift is not None:
-            normed = normed + widened(shift)
-        return normed.astype(mx.result_type(x, self.norm.get("weight", x)))
+        given = {name: a for name, a in (("shift", shift), ("scale", scale)) if a is not None}
+        step = ModulateStep(tuple(given), mx.result_type(x, self.norm.get("weight", x)))
+
+        def modulated(x: mx.array, *arrays: mx.array) -> mx.array:
+            return elementwise(step, self.norm.unrounded(x), *arrays)
+
+        return dispatch.run_widened(modulated, x, *given.values())
 
     def _steps(
         self,
@@ -72,33 +89,44 @@ class Residual(Block):
         gate: mx.array | None = None,
     ) -> mx.array:
         spec = self._declared
-        branch = self.ffn(self._ffn_input(x, shift, scale))
+        branch = self.ffn(self.ffn_input(x, shift, scale))
         if spec.placement in ("output", "sandwich"):
             branch = self[spec.norm_names[-1]](branch)
-        dtype = mx.result_type(x, branch)
-        if spec.layer_scale:
-            branch = widened(branch) * widened(self.layer_scale.weight)
-        if gate is not None:
-            branch = widened(branch) * widened(gate)
-        y = (x + (branch if spec.scale == 1 else spec.scale * branch)).astype(dtype)
+        if gate is None and not spec.layer_scale:
+            y = x + (branch if spec.scale == 1 else spec.scale * branch)
+        else:
+            factors = [self.layer_scale.weight] if spec.layer_scale else []
+            factors += [] if gate is None else [gate]
+            add_branch = partial(elementwise, AddBranchStep(spec.scale))
+            y = dispatch.run_widened(add_branch, x, branch, *factors)
         return self.norm(y) if spec.placement == "post" else y
 
     def first_layer(self) -> nn.Module:
         return self.norm
 
     def _extra_repr(self) -> str:
-        return f"placement={self._declared.placement}"
+        names = ", ".join(self._declared.modulation_names)
+        return f"placement={self._declared.placement}" + f", modulation=[{names}]" * bool(names)
 
 
 class ResidualMoE(Residual):
-    """A residual block around a mixture. Its methods take the block's input, before the norm."""
+    """A residual block around a mixture.
+
+    Its methods take what the block takes: the input before the norm, and any modulation. The gate
+    has no part in the routing, and may be left out.
+    """
 
     ffn: MoE
 
-    def route(self, x: mx.array) -> tuple[mx.array, mx.array]:
+    def route(self, x: mx.array, **modulation: mx.array) -> tuple[mx.array, mx.array]:
         """Each token's experts, best first, and their float32 weights: both (..., top_k)."""
-        return self.ffn.route(self._ffn_input(self.checked_input(x)))
+        return self.ffn.route(self._routed_input(x, modulation))
 
-    def load_balancing_loss(self, x: mx.array) -> mx.array:
+    def load_balancing_loss(self, x: mx.array, **modulation: mx.array) -> mx.array:
         """The mixture's balancing loss for these tokens."""
-        return self.ffn.load_balancing_loss(self._ffn_input(self.checked_input(x)))
+        return self.ffn.load_balancing_loss(self._routed_input(x, modulation))
+
+    def _routed_input(self, x: mx.array, given: dict[str, mx.array]) -> mx.array:
+        x, listed = self.checked_input(x), self._declared.modulation_names
+        checked = checked_modulation(listed, given, x.shape, optional=("gate",))
+        return self.ffn_input(x, checked.get("shift"), checked.get("scale"))

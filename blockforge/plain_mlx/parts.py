@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from blockforge.backend import mx, nn, parameters_of, tree_flatten, tree_unflatten
 from blockforge.plain_mlx.copies import with_parameters
 from blockforge.plain_mlx.derivatives import gradients_of, with_plain_derivatives
@@ -56,6 +58,16 @@ def in_parts(
 ) -> mx.array:
     """`function(rows[part], part)` for each part of the rows of x, joined."""
     return _joined(function, x.reshape(-1, x.shape[-1]), parts).reshape(*x.shape[:-1], -1)
+
+
+def rows_for(part: slice, array: mx.array, shape: tuple[int, ...]) -> mx.array:
+    """What one part of an x of this shape meets of an array that broadcasts against x."""
+    if array.shape == shape:
+        return array.reshape(-1, shape[-1])[part]
+    # Picked by index: to broadcast the array and then flatten it would copy it at x's size.
+    places = np.unravel_index(np.arange(part.start, part.stop), shape[:-1])
+    pairs = zip(reversed(array.shape[:-1]), reversed(places), strict=False)
+    return array[tuple(0 if size == 1 else mx.array(at) for size, at in pairs)[::-1]]
 
 
 def in_recomputed_parts(
