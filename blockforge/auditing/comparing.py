@@ -1,11 +1,12 @@
 """How one FFN of a port differs from its partner, in the words of `verify`."""
 
 from collections.abc import Iterator
-from math import floor, log10
+from math import floor, isclose, log10
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from blockforge.activations import ACTIVATIONS
 from blockforge.auditing.contents import Contents
 from blockforge.auditing.weights import Gap, Weight, gap_between
 from blockforge.backend import mx
@@ -100,15 +101,24 @@ def _widths(port: Spec, upstream: Spec) -> dict[str, Any]:
 
 
 def _simplest(spec: Spec) -> Spec:
-    """One spec for all the ways to write the same routing."""
+    """One spec for all the ways to write the same routing or clamp."""
+    if isinstance(spec, GatedSpec) and spec.clamp and spec.activation in ACTIVATIONS:
+        # Most activations leave a large value as it is, so the clamp may come before or after.
+        at_limit = ACTIVATIONS[spec.activation].formula(mx, mx.array(spec.clamp)).item()
+        if isclose(at_limit, spec.clamp, rel_tol=2e-5):
+            return spec.replace(clamp_on="gate")
     if not isinstance(spec, MoESpec):
         return spec
+    for name, part in spec.inner_specs().items():
+        if isinstance(part, GatedSpec) and (simple := _simplest(part)) != part:
+            spec = spec.replace(**{name: simple})
     groups = spec.groups
     if groups and groups.by == "max" and groups.top_k >= spec.top_k:
         spec = spec.replace(groups=None)  # the best experts are always in the best groups
     if spec.top_k == spec.num_experts and spec.score == "softmax":
         spec = spec.replace(renormalize=True)  # the scores add up to 1 already
-    if spec.top_k == 1 and spec.renormalize and not (spec.selection_bias or spec.groups):
+    is_whole = spec.renormalize and not spec.renormalize_eps
+    if spec.top_k == 1 and is_whole and not (spec.selection_bias or spec.groups):
         spec = spec.replace(score="softmax")  # the one weight is 1
     return spec
 

@@ -19,6 +19,7 @@ from blockforge.spec import (
 )
 from blockforge.spec.activations import gated_advice
 from blockforge.spec.model import INNER_FIELDS, Model
+from blockforge.spec.moe import SCORES
 
 # What config.json files and other libraries call our fields.
 _OTHER_NAMES = {
@@ -68,7 +69,7 @@ _EXAMPLES = {
     "norm": "such as {type: rms, eps: 1.0e-5}",
     "ffn": "a spec or a preset name",
     "expert": "such as {type: gated, activation: silu, inner_dim: 1536}",
-    "score": "choose from softmax, sigmoid",
+    "score": f"choose from {', '.join(SCORES)}",
     "renormalize": "true to divide the chosen scores by their sum, else false",
     "by": "choose from max, top2",
 }

@@ -14,9 +14,10 @@ from blockforge.spec.overrides import overridden
 # pydantic checks rules that span fields only once every field is valid. To report both in one run,
 # a bad value in these fields, which no such rule reads, is replaced. None means the default.
 _STAND_INS = {"activation": "identity", "score": "softmax", "renormalize": True, "eps": 1.0} | (
-    dict.fromkeys(("bias", "dropout", "dtype", "out_dtype", "clamp", "up_offset", "scale"))
+    {"clamp": 1.0}
+    | dict.fromkeys(("bias", "dropout", "dtype", "out_dtype", "up_offset", "scale"))
     | dict.fromkeys(("placement", "weight_on", "router_bias", "selection_bias", "offset"))
-    | dict.fromkeys(("overflows_float16", "out_bias", "layer_scale"))
+    | dict.fromkeys(("overflows_float16", "out_bias", "renormalize_eps", "clamp_on", "layer_scale"))
 )
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import product
 from math import isfinite
 from typing import Any, NamedTuple, cast
 
@@ -91,7 +92,8 @@ class Wiring(NamedTuple):
             "out_bias": self.output in biases,
             "inner_norm": self.norm and self.norm.spec,
         }
-        return fields | ({"clamp": step.clamp, "up_offset": step.up_offset} if step.gated else {})
+        limits = {"clamp": step.clamp, "clamp_on": step.clamp_on, "up_offset": step.up_offset}
+        return fields | (limits if step.gated else {})
 
     def tensors(self, biases: Mapping[Matrix, str]) -> dict[str, StoredTensor]:
         """Where each weight key is among the module's parameters."""
@@ -159,8 +161,9 @@ def _candidates(bench: Bench, inputs: Sequence[Matrix], output: Matrix) -> Itera
     yield from plain
     for order in _orders(inputs, output):
         if order.step.gated and (limits := _measure_limits(bench, order)):
-            for activation in ACTIVATIONS:
-                yield order._replace(step=ActivationStep(activation, True, *limits))
+            places = ("gate", "activation") if limits[0] else ("gate",)
+            for clamp_on, activation in product(places, ACTIVATIONS):
+                yield order._replace(step=ActivationStep(activation, True, *limits, clamp_on))
     if output.experts:
         return
     calls = bench.run(SCALED_TOKENS, scaled_values()).calls

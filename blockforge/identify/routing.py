@@ -23,6 +23,7 @@ from blockforge.identify.trials import (
 from blockforge.nn import routing
 from blockforge.spec import MoESpec
 from blockforge.spec.base import Shape
+from blockforge.spec.moe import SCORES
 
 UNKNOWN_ROUTING = "it chooses or weighs its experts in a way that no spec expresses"
 _TOKENS = 96
@@ -63,16 +64,28 @@ class _Observation(NamedTuple):
         rows = np.where((rows < 0) & (as_rows(weights) == 0), rows[:, :1], rows)
         return None if (rows < 0).any() else (rows, as_rows(weights))
 
-    def scale_for(self, spec: MoESpec) -> float | None:
-        """The `scale` that would make a spec without one fit best."""
+    def scales_for(self, spec: MoESpec) -> Rows | None:
+        """For each token, the `scale` that would make a spec without one fit best."""
         if (found := self.chosen(spec)) is None:
             return None
         rows, weights = found
         if spec.weight_on == "input":
-            return float(np.median(self.factors[rows] / weights))
+            return np.asarray(np.median(self.factors[rows] / weights, axis=-1))
         ours = (self.results[rows, :_COLUMNS] * weights[..., None]).sum(axis=1)
         ratios = (ours * self.routed[:, :_COLUMNS]).sum(-1) / np.square(ours).sum(-1)
-        return float(np.median(ratios))
+        return np.asarray(ratios)
+
+    def with_sum_eps(self, spec: MoESpec, shares: Rows) -> MoESpec | None:
+        """The spec with a `renormalize_eps` that fits, given the share of its weight that each
+        token has kept. That is sum / (sum + eps), so the smallest sum shows it best."""
+        if not spec.renormalize or np.isclose(shares, 1, rtol=1e-3).mean() < 0.5:
+            return None
+        scores = routing.choose(spec.replace(renormalize=False, scale=1), self.logits, self.bias)[1]
+        sums = as_rows(scores).sum(axis=-1)
+        if not 0 < (measured := float(sums.min() * (1 / shares[sums.argmin()] - 1))) < 1:
+            return None
+        eps = shortest(measured, lambda e: self.fits(spec.replace(renormalize_eps=e), _COLUMNS))
+        return spec.replace(renormalize_eps=eps) if eps else None
 
     def fits(self, spec: MoESpec, columns: int | None) -> bool:
         if (found := self.chosen(spec)) is None:
@@ -94,11 +107,15 @@ def find_routing(bench: Bench, parts: Parts, fields: Mapping[str, Any]) -> MoESp
         # A bias that is large beside the scores hides them, and a small one is hidden by them.
         logits = _logits(parts.experts.output.experts)
         seen = [_observe(bench, parts, logits, spread) for spread in (0.2, 0.005)]
-        for spec in _candidates(fields, parts, seen[0]):
-            if (measured := seen[0].scale_for(spec)) is None or not 0 < measured < 1e30:
+        for candidate in _candidates(fields, parts, seen[0]):
+            scales = seen[0].scales_for(candidate)
+            if scales is None or not 0 < (measured := float(np.median(scales))) < 1e30:
                 continue
-            if not seen[0].fits(spec.replace(scale=measured), _COLUMNS):
-                continue
+            spec = candidate.replace(scale=measured)
+            if not seen[0].fits(spec, _COLUMNS):
+                if (with_eps := seen[0].with_sum_eps(spec, scales / measured)) is None:
+                    continue
+                spec = with_eps
 
             def fits(scale: float, spec: MoESpec = spec) -> bool:
                 return all(one.fits(spec.replace(scale=scale), None) for one in seen)
@@ -110,7 +127,7 @@ def find_routing(bench: Bench, parts: Parts, fields: Mapping[str, Any]) -> MoESp
 
 def _checked_on_huge_values(bench: Bench, parts: Parts, spec: MoESpec) -> MoESpec:
     logits = _logits(spec.num_experts)
-    if spec.score == "softmax":  # sigmoids would tie at 1, and show no clamp anyway
+    if spec.score != "sigmoid":  # sigmoids would tie at 1, and show no clamp anyway
         logits[3::16, :2] = [_HUGE, 2 * _HUGE][: spec.num_experts]
     if not _observe(bench, parts, logits, 0.2, is_huge=True).fits(spec, None):
         raise NotExpressible("it computes something else for large values")
@@ -129,7 +146,7 @@ def _candidates(fields: Mapping[str, Any], parts: Parts, seen: _Observation) -> 
         for top_k, by in product(range(1, size), ("top2", "max"))
     ]
     base = {**fields, "selection_bias": bool(parts.selection_bias), "weight_on": weight_on}
-    for group, top_k, score in product([None, *groups], top_ks, ("softmax", "sigmoid")):
+    for group, top_k, score in product([None, *groups], top_ks, SCORES):
         for renormalize in (False, True):
             with suppress(SpecError):
                 routed = {"top_k": top_k, "score": score, "renormalize": renormalize}

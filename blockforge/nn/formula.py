@@ -28,11 +28,12 @@ class ActivationStep:
     gated: bool
     clamp: float | None = None
     up_offset: float = 0.0
+    clamp_on: str = "gate"
 
     @classmethod
     def of(cls, spec: DenseSpec) -> Self:
         if isinstance(spec, GatedSpec):
-            return cls(spec.activation, True, spec.clamp, spec.up_offset)
+            return cls(spec.activation, True, spec.clamp, spec.up_offset, spec.clamp_on)
         return cls(spec.activation, False)
 
     @property
@@ -47,12 +48,14 @@ class ActivationStep:
 
     def __call__(self, f: Any, gate: Any, up: Any = None) -> Any:
         if self.clamp is not None:
-            gate = f.minimum(gate, self.clamp)
+            gate = f.minimum(gate, self.clamp) if self.clamp_on == "gate" else gate
             up = f.minimum(f.maximum(up, -self.clamp), self.clamp)
         if self.up_offset:
             up = up + self.up_offset
         act = self.activation
         activated = ACTIVATIONS[act].formula(f, gate) if isinstance(act, str) else act(gate)
+        if self.clamp_on == "activation":
+            activated = f.minimum(activated, self.clamp)
         return activated * up if self.gated else activated
 
 

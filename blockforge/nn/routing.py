@@ -5,6 +5,10 @@ from blockforge.spec import GroupsSpec, MoESpec
 
 
 def scores_of(spec: MoESpec, logits: mx.array) -> mx.array:
+    if spec.score == "sqrtsoftplus":
+        softplus = mx.logaddexp(logits, 0)
+        is_zero = softplus == 0  # where the root's infinite slope would make the gradient NaN
+        return mx.where(is_zero, 0, mx.sqrt(mx.where(is_zero, 1, softplus)))
     return mx.softmax(logits, axis=-1) if spec.score == "softmax" else mx.sigmoid(logits)
 
 
@@ -27,7 +31,7 @@ def choose(
     experts = _best(merit, spec.top_k)
     weights = mx.take_along_axis(scores, experts, axis=-1)
     if spec.renormalize:
-        weights = weights / (weights.sum(axis=-1, keepdims=True) + 1e-20)
+        weights = weights / (weights.sum(axis=-1, keepdims=True) + (spec.renormalize_eps or 1e-20))
     return experts, weights if spec.scale == 1 else weights * spec.scale
 
 

@@ -137,6 +137,8 @@ def _replacement(host: nn.Module) -> tuple[nn.Module, str]:
     kind = f"{spec.type} {spec.activation}" + (" experts" if is_stacked else "")
     limits = {name: getattr(spec, name, None) for name in ("clamp", "up_offset")}
     extras = "".join(f", {name} {value:g}" for name, value in limits.items() if value)
+    if isinstance(spec, GatedSpec) and spec.clamp_on != "gate":
+        extras += f", clamp_on {spec.clamp_on}"
     return (HostedExperts if is_stacked else HostedBlock)(spec, host, names), kind + extras
 
 

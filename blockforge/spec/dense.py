@@ -10,7 +10,16 @@ from blockforge.errors import Problem
 from blockforge.spec.activations import ActivationName
 from blockforge.spec.base import BlockSpec, Projection, Tensor, under
 from blockforge.spec.norm import NormSpec
-from blockforge.spec.scalars import MAX_WIDTH, Number, Numeric, Positive, Ratio, WideDtype, Width
+from blockforge.spec.scalars import (
+    MAX_WIDTH,
+    AnyCase,
+    Number,
+    Numeric,
+    Positive,
+    Ratio,
+    WideDtype,
+    Width,
+)
 
 DEFAULT_MULT = 4.0
 
@@ -138,16 +147,26 @@ class GatedSpec(DenseSpec):
     clamp: Positive | None = Field(
         None, description="Limit the gate from above, and the up projection on both sides."
     )
+    clamp_on: Annotated[Literal["gate", "activation"], AnyCase] = Field(
+        "gate", description="Whether the clamp limits the gate, or its activation (Step 3.5)."
+    )
     up_offset: Number = Field(0.0, description="Added to the up projection, after the clamp.")
 
     @property
     def formula(self) -> str:
-        gate, up = "gate_proj(x)", "up_proj(x)"
+        activated, up = f"{self.activation}(gate_proj(x))", "up_proj(x)"
         if limit := self.clamp:
-            gate, up = f"min({gate}, {limit:g})", f"clip({up}, {-limit:g}, {limit:g})"
+            limited = "gate_proj(x)" if self.clamp_on == "gate" else activated
+            activated = activated.replace(limited, f"min({limited}, {limit:g})")
+            up = f"clip({up}, {-limit:g}, {limit:g})"
         if self.up_offset:
             up = f"({up} {'-' if self.up_offset < 0 else '+'} {abs(self.up_offset):g})"
-        return self._formula_from(f"{self.activation}({gate}) * {up}")
+        return self._formula_from(f"{activated} * {up}")
+
+    def _problems(self) -> Iterator[Problem]:
+        yield from super()._problems()
+        if self.clamp_on != "gate" and not self.clamp:
+            yield Problem(("clamp_on",), "no-effect", "there is no `clamp`")
 
 
 Dense = Annotated[PlainSpec | GatedSpec, Field(discriminator="type")]

@@ -1,7 +1,7 @@
 """Mixtures of experts."""
 
 from collections.abc import Iterator
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field, ValidationInfo, field_validator
 
@@ -10,6 +10,9 @@ from blockforge.spec.base import BlockSpec, Projection, Tensor, under
 from blockforge.spec.dense import Dense
 from blockforge.spec.model import Model
 from blockforge.spec.scalars import AnyCase, Count, Positive
+
+Score = Literal["softmax", "sigmoid", "sqrtsoftplus"]
+SCORES = get_args(Score)
 
 
 def _at_most(value: int, info: ValidationInfo, field: str) -> int:
@@ -43,10 +46,13 @@ class MoESpec(BlockSpec):
     top_k: Count = Field(description="The number of experts that each token passes through.")
     expert: Dense = Field(description="The spec of one routed expert.")
     shared: Dense | None = Field(None, description="An FFN that runs on every token and is added.")
-    score: Annotated[Literal["softmax", "sigmoid"], AnyCase] = Field(
+    score: Annotated[Score, AnyCase] = Field(
         description="The function that turns the router's logits into scores, in float32."
     )
     renormalize: bool = Field(description="Divide the chosen scores by their sum.")
+    renormalize_eps: Positive | None = Field(
+        None, description="Added to that sum before dividing, as in LFM2. Default: 1e-20."
+    )
     scale: Positive = Field(1.0, description="Multiply the chosen scores by this, last.")
     selection_bias: bool = Field(
         False, description="A stored bias that is added for choosing only, never to the weights."
@@ -70,6 +76,7 @@ class MoESpec(BlockSpec):
         gate = "sigmoid(shared_gate(x)) * " if self.shared_gate else ""
         shared = f" + {gate}shared(x)" if self.shared else ""
         weights = f"{self.score}(router(x))" + (", renormalized" if self.renormalize else "")
+        weights += f" with eps {self.renormalize_eps:g}" if self.renormalize_eps else ""
         scale = f", times {self.scale:g}" if self.scale != 1 else ""
         return (
             f"sum({routed} for the top {self.top_k} of {self.num_experts}){shared}; "
@@ -121,6 +128,8 @@ class MoESpec(BlockSpec):
         if self.expert.inner_norm:
             message = "routed experts can't have an inner norm; only a dense or `shared` FFN can"
             yield Problem(("expert", "inner_norm"), "misplaced-field", message)
+        if self.renormalize_eps and not self.renormalize:
+            yield Problem(("renormalize_eps",), "no-effect", "`renormalize` is false")
         if self.shared is None:
             if self.shared_gate:
                 yield Problem(("shared_gate",), "no-effect", "there is no `shared` FFN to gate")

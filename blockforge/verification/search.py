@@ -10,7 +10,15 @@ import numpy as np
 from blockforge.spec import MoESpec, ResidualSpec
 from blockforge.verification.capture import ENOUGH_VALUES, Capture, Fit, Floats
 from blockforge.verification.runner import VariantRunner
-from blockforge.verification.variants import ADDED_CLAMP, RELU, RELU6, Variant, neighbours, short
+from blockforge.verification.variants import (
+    ADDED_CLAMP,
+    ADDED_SUM_EPS,
+    RELU,
+    RELU6,
+    Variant,
+    neighbours,
+    short,
+)
 
 _PROBE_TOKENS = 8
 _CONFIRMING_TOKENS = 128
@@ -85,7 +93,8 @@ class Search:
             variant
             for variant, fit in (self._finding(one, sample) for one in passing)
             if fit.error <= sample.tolerance and not clearly_better(base.fit, fit)
-            if self._is_another_function(variant)
+            if variant.changes != (ADDED_SUM_EPS,)  # few captures show it, and few models have it
+            and self._is_another_function(variant)
         ]
 
     def _is_another_function(self, variant: Variant) -> bool:

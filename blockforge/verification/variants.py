@@ -7,8 +7,10 @@ from typing import Any, NamedTuple, Self
 from blockforge.activations import ACTIVATIONS
 from blockforge.errors import SpecError
 from blockforge.spec import DenseSpec, GatedSpec, MoESpec, NormSpec, ResidualSpec, Spec
+from blockforge.spec.moe import SCORES
 
 ADDED_CLAMP = "clamp: 7"
+ADDED_SUM_EPS = "renormalize_eps: 1e-06"
 RELU, RELU6 = "activation: relu", "activation: relu6"
 _USUAL_EPS = (1e-5, 1e-6, 1e-12, 1e-8, 1e-4, 1e-3)
 
@@ -108,7 +110,8 @@ def _formulas(variant: Variant) -> Iterator[Variant]:
     }
     if isinstance(ffn.expert if isinstance(ffn, MoESpec) else ffn, GatedSpec):
         changes |= {f"up_offset: {offset}": {"up_offset": offset} for offset in (0, 1)}
-        changes |= {"no clamp": {"clamp": None}, ADDED_CLAMP: {"clamp": 7}}
+        changes |= {"no clamp": {"clamp": None, "clamp_on": None}, ADDED_CLAMP: {"clamp": 7}}
+        changes |= {f"clamp_on: {what}": {"clamp_on": what} for what in ("gate", "activation")}
     for text, change in changes.items():
         if not isinstance(ffn, MoESpec):
             yield from variant.with_ffn(text, **change)
@@ -161,14 +164,17 @@ def _projections(variant: Variant) -> Iterator[Variant]:
 
 def _routing(variant: Variant, moe: MoESpec) -> Iterator[Variant]:
     fields: list[tuple[str, object]] = [
-        *(("score", name) for name in ("softmax", "sigmoid")),
-        ("renormalize", not moe.renormalize),
+        *(("score", name) for name in SCORES),
         *(("weight_on", side) for side in ("output", "input")),
         *((flag, False) for flag in ("selection_bias", "router_bias", "shared_gate")),
         *(("top_k", k) for k in sorted({1, 2, 4, 6, 8, moe.top_k - 1, moe.top_k + 1})),
     ]
     for field, value in fields:
         yield from variant.with_ffn(f"{field}: {str(value).lower()}", **{field: value})
+    text = f"renormalize: {str(not moe.renormalize).lower()}"
+    yield from variant.with_ffn(text, renormalize=not moe.renormalize, renormalize_eps=None)
+    yield from variant.with_ffn("no renormalize_eps", renormalize_eps=None)
+    yield from variant.with_ffn(ADDED_SUM_EPS, renormalize_eps=1e-6)
     yield from variant.with_ffn("no shared expert", shared=None, shared_gate=False)
     yield from variant.with_ffn("no groups", groups=None)
     for count, top_k in ((2, 1), (4, 1), (4, 2), (8, 3), (8, 4)):

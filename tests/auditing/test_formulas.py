@@ -17,6 +17,7 @@ GROUPS = {"count": 4, "top_k": 1, "by": "max"}
     [
         (GATED | {"activation": "gelu_tanh"}, GELU, "activation: gelu_tanh"),
         (GATED, {"clamp": 0.5}, "no clamp"),
+        (GATED | {"clamp": 0.5}, {"clamp_on": "activation"}, "clamp_on: gate"),
         (GATED | {"up_offset": 1}, {"up_offset": 0}, "up_offset: 1"),
         (MOE, {"expert": GELU, "shared": GELU}, "activation: silu"),
         (MOE, {"score": "sigmoid"}, "score: softmax"),
@@ -44,6 +45,11 @@ def test_quantizing_hides_neither_the_cause_nor_its_size():
     exact = bf.audit(port, upstream)
     nn.quantize(port, bits=2)
     assert bf.audit(port, upstream).rows == exact.rows and 1e-5 < exact.rows[0].error < 1e-3
+
+
+def test_a_clamp_so_high_that_its_place_makes_no_difference():
+    upstream = blocks_of(GATED | {"clamp": 16}, 1)
+    assert bf.audit(port_of(upstream, clamp_on="activation"), upstream)
 
 
 def test_a_clamp_that_usual_inputs_never_reach():

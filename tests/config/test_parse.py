@@ -99,6 +99,8 @@ MISTAKES = [
     (GATED | {"inner_dim": 4096.5}, "expected a whole number, not 4096.5"),
     (GATED | {"inner_dim": 10**5000}, "past the limit of 16,777,216"),
     (GATED | {"dropout": 1}, "must be less than 1, not 1"),
+    (GATED | {"clamp_on": "activation"}, "there is no `clamp`"),
+    (MOE | {"renormalize": False, "renormalize_eps": 1e-6}, "`renormalize` is false"),
     (GATED | {"clamp": float("nan")}, "expected a number, not nan"),
     (GATED | {"up_offset": 1e300}, "past the limit of 1e+38"),
     (GATED | {"bias": 2}, "expected true or false, not 2"),

@@ -25,6 +25,7 @@ def loss_of(block):
 
 SPECS = KINDS | {
     "odd": GATED | {"inner_dim": 301, "dim_out": 7, "bias": True, "activation": "gelu"},
+    "clamped after": GATED | {"clamp": 0.2, "clamp_on": "activation"},
     "clamped": GATED | {"clamp": 0.5, "up_offset": 1, "activation": "quick_gelu"},
     "quantized": GATED | {"bias": True, "quantization": {"group_size": 32}},
     "quantized moe": MOE | {"quantization": {"group_size": 32}},

@@ -42,10 +42,14 @@ DBRX = {
 }
 STEP = {"mlp_layer_types": ["dense", "sparse"], "share_expert_dim": 24}
 STEP |= {"moe_router_scaling_factor": 1.7, "sliding_window": 4}
+STEP_LIMITS = {"num_hidden_layers": 3, "mlp_layer_types": ["dense", "sparse", "sparse"]}
+STEP_LIMITS |= {"swiglu_limits": [0, 0, 1.5], "swiglu_limits_shared": [1.2, 0.7, 0]}
+BAILING_LIMITS = {"expert_swiglu_limit_list": [1, 1.5], "share_expert_swiglu_limit_list": [1, 0.7]}
 DEEPSEEK_V2 = {"norm_topk_prob": False}
 
 CHANGED_CASES = [
     ("bailing_hybrid", HYBRID),
+    ("bailing_hybrid", HYBRID | BAILING_LIMITS),
     ("bloom", {"apply_residual_connection_post_layernorm": True}),
     ("deepseek_v2", DEEPSEEK_V2),
     ("deepseek_v2", DEEPSEEK_V2 | {"topk_method": "group_limited_greedy"}),
@@ -81,7 +85,7 @@ CHANGED_CASES = [
     ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1}),
     ("lfm2", {"block_multiple_of": 16, "block_ffn_dim_multiplier": 1.3}),
     ("lfm2", {"block_auto_adjust_ff_dim": False}),
-    ("lfm2_moe", {"layer_types": ["conv", "full_attention"]}),
+    ("lfm2_moe", {"layer_types": ["conv", "full_attention"], "norm_topk_prob": True}),
     (
         "lfm2_moe",
         {
@@ -130,6 +134,7 @@ WRAPPED_CASES = [
     ("qwen3_5", "qwen3_5_text", HYBRID),
     ("qwen3_5_moe", "qwen3_5_moe_text", HYBRID),
     ("step3p7", "step3p5", STEP),
+    ("step3p7", "step3p5", STEP | STEP_LIMITS),
 ]
 
 CASES = [(name, {}) for name in PLAIN_CASES.split()] + CHANGED_CASES

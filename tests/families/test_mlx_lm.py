@@ -109,12 +109,14 @@ def test_every_model_of_both_libraries_is_in_the_table_or_beyond_a_spec():
     }
 
 
-def test_lfm2s_renormalized_experts_are_refused(tmp_path):
-    config = tiny_config("lfm2_moe", **CONVERTED["lfm2_moe"], norm_topk_prob=True)
-    tiny_model(config).save_pretrained(tmp_path)
-    assert bf.from_pretrained(tmp_path, 0).spec.type == "gated"
-    with pytest.raises(bf.BlockforgeError, match="scores plus 1e-6"):
-        bf.from_pretrained(tmp_path, 1)
+@torch.no_grad()
+def test_lfm2s_sum_of_scores_where_its_epsilon_counts(tmp_path):
+    model = tiny_model(tiny_config("lfm2_moe", **CONVERTED["lfm2_moe"], norm_topk_prob=True))
+    ffn = model.model.layers[1].feed_forward
+    ffn.gate.weight -= 0.3
+    converted(model, tmp_path)
+    x = torch.rand(1, 12, 32, generator=torch.Generator().manual_seed(0)) + 0.5  # logits near -10
+    assert_computes(bf.from_pretrained(tmp_path, 1), Seen(x.numpy(), ffn(x).numpy()))
 
 
 def test_ernie_without_its_selection_bias_is_refused(tmp_path):

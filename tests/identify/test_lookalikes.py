@@ -98,7 +98,8 @@ def mixture(route=softmax_top2, expert=lambda index: gated(), after=same, count=
 
 def renormalized(score, eps=0.0, floor=0.0):
     def route(m, logits):
-        weights, chosen = score(logits).topk(2)
+        chosen = logits.topk(2).indices  # the scores of tiny logits may round to a tie
+        weights = score(logits).gather(-1, chosen)
         return weights / (weights.sum(-1, keepdim=True) + eps).clamp(min=floor), chosen
 
     return route
@@ -240,8 +241,8 @@ REFUSED = {
         lambda: gated(gate=lambda x: x.clamp(max=7), up=lambda x: x.clamp(-7.01, 7.01)),
         BETWEEN,
     ),
-    "a clamp after the activation": (
-        lambda: gated(act=lambda x: F.silu(x).clamp(max=7), up=lambda x: x.clamp(-7, 7)),
+    "a clamp on both sides of the activation": (
+        lambda: gated(act=lambda x: F.silu(x).clamp(-0.1, 7), up=lambda x: x.clamp(-7, 7)),
         BETWEEN,
     ),
     "a dead zone of 1e-6": (
@@ -465,10 +466,6 @@ REFUSED = {
         lambda: mixture(with_capacity(lambda tokens: max(8, 3 * 2 * tokens / EXPERTS))),
         POSITION,
     ),
-    "an epsilon in the sum of sigmoids": (
-        lambda: mixture(renormalized(torch.sigmoid, 1e-6)),
-        ROUTING,
-    ),
     "a floor under the sum of sigmoids": (
         lambda: mixture(renormalized(torch.sigmoid, floor=1e-6)),
         ROUTING,
@@ -553,6 +550,10 @@ KEPT = {
     "a clamp at 50,000": (
         lambda: gated(gate=lambda x: x.clamp(max=50_000), up=lambda x: x.clamp(-50_000, 50_000)),
         {"clamp": 50_000},
+    ),
+    "a clamp after the activation": (
+        lambda: gated(act=lambda x: F.silu(x).clamp(max=7), up=lambda x: x.clamp(-7, 7)),
+        {"clamp": 7, "clamp_on": "activation"},
     ),
     "an offset of 1e-4": (lambda: gated(up=lambda x: x + 1e-4), {"up_offset": 1e-4}),
     "a GELU written out": (
@@ -653,6 +654,14 @@ KEPT = {
     "an epsilon that float32 cannot see": (
         lambda: mixture(renormalized(lambda logits: logits.softmax(-1), 1e-12)),
         {"renormalize": True},
+    ),
+    "an epsilon in the sum of sigmoids": (
+        lambda: mixture(renormalized(torch.sigmoid, 1e-6)),
+        {"score": "sigmoid", "renormalize_eps": 1e-6, "scale": 1},
+    ),
+    "the root of a softplus": (
+        lambda: mixture(renormalized(lambda logits: F.softplus(logits).sqrt(), 1e-20)),
+        {"score": "sqrtsoftplus", "renormalize": True, "renormalize_eps": None},
     ),
     "a selection bias of zero": (
         lambda: biased(lambda logits, bias: logits.sigmoid() + bias),

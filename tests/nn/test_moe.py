@@ -28,6 +28,19 @@ def test_renormalising_and_scale():
     assert routed([2, 1, 0, -1], scale=2) == ([0, 1], [1.462, 0.538])
 
 
+def test_an_epsilon_in_the_sum():
+    assert routed([0, -1], score="sigmoid", top_k=1, renormalize_eps=1.5) == ([0], [0.25])
+
+
+def test_the_root_of_a_softplus_has_a_finite_gradient_where_it_is_zero():
+    block = bf.build(BARE, dim=1, expert=GATED, num_experts=3, top_k=3, score="sqrtsoftplus")
+    block.router.weight = mx.array([[2.0], [-3.0], [-500.0]])
+    roots = torch.nn.functional.softplus(torch.tensor([2.0, -3.0, -500.0])).sqrt()
+    assert_close(block.route(mx.ones(1))[1], (roots / roots.sum()).numpy())
+    gradients = nn.value_and_grad(block, lambda: block(mx.ones((1, 1))).sum())()[1]
+    assert mx.isfinite(gradients["router"]["weight"]).all()
+
+
 def test_the_selection_bias_chooses_but_does_not_weigh():
     assert routed([2, 1, 0, -1], bias=[0, 0, 0, 1]) == ([3, 0], [0.047, 0.953])
 

@@ -62,11 +62,11 @@ def test_an_activation_with_weights_is_left():
     assert "act_fn.alpha_p" in report.left["model.layers.1.mlp"]
 
 
-def test_clamped_layers_are_left_among_plain_ones():
+def test_clamped_layers_keep_their_clamp_among_plain_ones():
     """Step 3.5 clamps after the activation, and only in some layers."""
     model = nn.Sequential(SwitchGLU(8, 16, 4), SwitchGLU(8, 16, 4, activation=ClampedSwiGLU(7.0)))
-    report = bf.patch(model)
-    assert (list(report.swapped), list(report.left)) == (["layers.0"], ["layers.1"])
+    kinds = list(bf.patch(model).swapped.values())
+    assert kinds == ["gated silu experts", "gated silu experts, clamp 7, clamp_on activation"]
 
 
 def test_patching_twice_changes_nothing():

@@ -66,6 +66,10 @@ def patched(*hosts):
             lambda u, g: silu(mx.minimum(g, 6.5)) * (mx.clip(u, -6.5, 6.5) + 1),
             {"activation": "silu", "clamp": 6.5, "up_offset": 1},
         ),
+        (
+            lambda g, u: mx.minimum(silu(g), 7) * mx.clip(u, -7, 7),
+            {"activation": "silu", "clamp": 7, "clamp_on": "activation"},
+        ),
     ],
 )
 def test_the_formula_is_read_from_the_host(between, fields):
@@ -127,10 +131,6 @@ NEAR_MISSES = {
     "a slightly other SiLU": (lambda: gated(lambda g, u: g * mx.sigmoid(1.001 * g) * u), UNKNOWN),
     "a slight scale": (lambda: gated(lambda g, u: silu(g) * u * 1.0001), UNKNOWN),
     "a distant clamp": (lambda: gated(lambda g, u: silu(g) * mx.minimum(u, 65504)), UNKNOWN),
-    "a clamp after SiLU": (
-        lambda: gated(lambda g, u: mx.minimum(silu(g), 7) * mx.clip(u, -7, 7)),
-        UNKNOWN,
-    ),
     "a small threshold": (lambda: gated(lambda g, u: g * (g > 0.01) * u), UNKNOWN),
     "a sum": (lambda: gated(lambda g, u: silu(g) + u), UNKNOWN),
     "sparsity": (lambda: gated(lambda g, u: top_half(silu(g)) * u), UNKNOWN),

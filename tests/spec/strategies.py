@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from blockforge.activations import ACTIVATIONS
 from blockforge.config.parse import parse_spec
+from blockforge.spec.moe import SCORES
 from blockforge.spec.quantization import MODES
 from blockforge.spec.residual import PLACEMENTS
 
@@ -38,6 +39,8 @@ def _dense(draw, type, unit, activations, is_routed=False):
         data["inner_norm"] = _norm(draw)
     if type == "gated":
         data |= _some(draw, clamp=st.sampled_from([0.5, 7]), up_offset=st.sampled_from([-0.5, 1]))
+    if "clamp" in data:
+        data |= _some(draw, clamp_on=st.just("activation"))
     return data
 
 
@@ -50,12 +53,14 @@ def _moe(draw, unit, activations):
         "num_experts": groups * size,
         "top_k": draw(st.integers(1, open_groups * size)),
         "expert": _dense(draw, draw(dense_types), unit, activations, is_routed=True),
-        "score": draw(st.sampled_from(["softmax", "sigmoid"])),
+        "score": draw(st.sampled_from(SCORES)),
         "renormalize": draw(st.booleans()),
     }
     if draw(st.booleans()):
         data["shared"] = _dense(draw, draw(dense_types), unit, activations)
         data["shared_gate"] = draw(st.booleans())
+    if data["renormalize"]:
+        data |= _some(draw, renormalize_eps=st.just(1e-6))
     by = st.sampled_from(["max", "top2"] if size > 1 else ["max"])
     return data | _some(
         draw,

@@ -406,6 +406,9 @@ def sharing(ffn, expert=GATED):
     return {"type": "moe", "expert": expert, "shared": ffn} | routing
 
 
+SUM_WITH_EPS = sharing(GATED) | {"score": "sigmoid", "renormalize": True, "renormalize_eps": 0.5}
+
+
 @pytest.mark.parametrize(
     ("ours", "theirs", "change"),
     [
@@ -416,6 +419,10 @@ def sharing(ffn, expert=GATED):
         (around(NORMED), around(NORMED | {"inner_norm": None}), "no inner_norm"),
         (sharing(NORMED), sharing(NORMED | {"inner_norm": None}), "no inner_norm in shared"),
         (around(CLAMPED), around(GATED), "no clamp"),
+        (CLAMPED, CLAMPED | {"clamp_on": "activation"}, "clamp_on: activation"),
+        (CLAMPED | {"clamp_on": "activation"}, GATED, "no clamp"),
+        (sharing(GATED), sharing(GATED) | {"score": "sqrtsoftplus"}, "score: sqrtsoftplus"),
+        (SUM_WITH_EPS, SUM_WITH_EPS | {"renormalize_eps": None}, "no renormalize_eps"),
         (sharing(CLAMPED, CLAMPED), sharing(GATED), "no clamp"),
         *(
             (GATED, GATED | {"activation": name}, f"activation: {name}")

@@ -341,10 +341,7 @@ lfm2_moe:
     scale: =routed_scaling_factor
     selection_bias: =use_expert_bias
   when:
-    =norm_topk_prob and layer >= num_dense_layers:
-      refuse: >-
-        it divides by the sum of the chosen scores plus 1e-6. A spec written by hand, with
-        `renormalize: true`, differs by more than 1e-5 for tokens whose sum is under 0.1
+    =norm_topk_prob: {moe: {renormalize: true, renormalize_eps: 1.0e-6}}
   defaults: {hidden_size: 2048, intermediate_size: 7168, norm_eps: 1.0e-5, num_dense_layers: 2,
     num_experts: 32, num_experts_per_tok: 4, moe_intermediate_size: 1792, norm_topk_prob: true,
     routed_scaling_factor: 1.0, use_expert_bias: true}
@@ -399,9 +396,11 @@ bailing_hybrid:
   sparse: {layout: [bailing, deepseek]}
   moe: {num_experts: =num_local_experts}
   when:
-    ? =at_layer(expert_swiglu_limit_list, layer)
-      or at_layer(share_expert_swiglu_limit_list, layer)
-    : {refuse: "this layer clamps the gate after the activation, not before"}
+    =at_layer(expert_swiglu_limit_list, layer):
+      moe: {expert: {clamp: "=at_layer(expert_swiglu_limit_list, layer)", clamp_on: activation}}
+    =at_layer(share_expert_swiglu_limit_list, layer):
+      moe:
+        shared: {clamp: "=at_layer(share_expert_swiglu_limit_list, layer)", clamp_on: activation}
   ignores: {group_norm_size: it is attention's}
   defaults: {num_hidden_layers: 42, hidden_size: 2560,
     intermediate_size: 6144, first_k_dense_replace: 2, num_local_experts: 512,
@@ -453,15 +452,18 @@ step3p5:
   moe:
     num_experts: =n_routed_experts
     top_k: =num_experts_per_tok
-    expert: {inner_dim: =moe_intermediate_size, bias: false}
+    expert: {inner_dim: =moe_intermediate_size, bias: false, clamp: null, clamp_on: null}
     shared: {inner_dim: =share_expert_dim}
     score: sigmoid
     renormalize: true
     scale: =moe_router_scaling_factor
     selection_bias: true
   when:
-    =at_layer(swiglu_limits, layer) or at_layer(swiglu_limits_shared, layer):
-      refuse: this layer clamps the gate after the activation, not before
+    =at_layer(swiglu_limits, layer):
+      moe: {expert: {clamp: "=at_layer(swiglu_limits, layer)", clamp_on: activation}}
+    # A dense layer has the shared FFN's limit.
+    =at_layer(swiglu_limits_shared, layer):
+      ffn: {clamp: "=at_layer(swiglu_limits_shared, layer)", clamp_on: activation}
   defaults: {num_hidden_layers: 45, intermediate_size: 11264, rms_norm_eps: 1.0e-5,
     mlp_layer_types: null, moe_layers_enum: null, moe_layer_freq: null, n_routed_experts: 288,
     num_experts_per_tok: 8, moe_intermediate_size: 1280, share_expert_dim: 1280,
