@@ -45,6 +45,7 @@ def residual_block(family):
     notes = [block.get("placement", "pre"), f"{norm['type']} norm"]
     notes += ["offset 1"] * bool(norm.get("offset")) + ["scaled"] * ("scale" in block)
     notes += ["no weight"] * (norm.get("affine") is False)
+    notes += [f"takes {code(names)}" for names in [block.get("modulation")] if names]
     changes = [change for change in family.get("when", {}).values() if change]
     varies = any("residual" in change or "no_residual" in change for change in changes)
     return ", ".join(notes) + "; varies with the config" * varies

@@ -73,6 +73,8 @@ def find_family(config: Mapping[str, Any]) -> tuple[Family, Mapping[str, Any]]:
 
 
 def _name_in(config: Mapping[str, Any]) -> object:
+    if str(config.get("_class_name")) in all_families():
+        return config["_class_name"]  # Wan's config also has a `model_type`, which is its task
     if name := config.get("model_type") or config.get("_class_name"):
         return name
     for name, family in all_families().items():

@@ -76,6 +76,7 @@ class FamilyEntry(_Stack):
     aliases: dict[str, str | list[str]] | None = None
     stacks: dict[str, _Stack | None] | None = None
     default_stack: str | None = None
+    stack_aliases: dict[str, str | None] = {}
     offset_stored_with: str | None = None
     offset_stored_with_conv: str | None = None
     wraps: str | None = None

@@ -219,6 +219,7 @@ def variants_of(family: Family) -> Iterator[Family]:
 
 def _chosen_stack(family: Family, stack: str | None) -> str | None:
     stacks = stacks_in(family)
+    stack = family.get("stack_aliases", {}).get(str(stack), stack)
     if stack is None:
         if len(stacks) > 1 and not family.get("default_stack"):
             raise BlockforgeError(

@@ -79,8 +79,8 @@ class Layout(NamedTuple):
         part = key.partition(".")[0]
         return self.moe.get(part, {}) if part in ("experts", "shared") else {}
 
-    def landmarks(self) -> Iterator[tuple[str, ...]]:
-        """Pairs of names, any of which shows that a prefix holds an FFN in this layout."""
+    def landmarks(self) -> Iterator[tuple[str, str, bool]]:
+        """Pairs of names that show an FFN in this layout, and whether it is a mixture."""
         if "on_request" in self.dense:  # it has another layout's names
             return
         experts = self.moe.get("experts", {})
@@ -88,9 +88,9 @@ class Layout(NamedTuple):
         for parts in ((self.dense, self.dense), (experts, partner)):
             for roles in (("in", "out"), ("up", "down")):
                 pairs = zip(parts, roles, strict=True)
-                found = [_in_dense(dense, role, "weight", experts=1) for dense, role in pairs]
-                if all(found):
-                    yield tuple(one.names[0] for one in found if one)
+                first, last = (_in_dense(dense, role, "weight", experts=1) for dense, role in pairs)
+                if first and last:
+                    yield first.names[0], last.names[0], parts[0] is experts
 
 
 def _in_dense(

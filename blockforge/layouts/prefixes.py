@@ -1,5 +1,6 @@
 """Which prefixes of a checkpoint hold an FFN, judged by the names alone."""
 
+import re
 from collections.abc import Collection
 from functools import cache
 
@@ -31,29 +32,41 @@ def wrapper_prefixes(names: TensorNames) -> list[str]:
 def ffn_prefixes(names: Collection[str]) -> list[str]:
     """The prefixes that hold an FFN in any layout, with layers in the order of their numbers."""
     found: set[str] = set()
-    last_found: tuple[str, ...] = ()
+    last_mixture: tuple[str, ...] = ()
+    mixtures: set[str] = set()
     for name in names:
-        if name.startswith(last_found):  # true of most names in a large mixture of experts
+        if name.startswith(last_mixture):  # true of most names in a large mixture of experts
             continue
         for prefix in _parents(name):
-            partners = _partners().get(name.removeprefix(start_of(prefix)), ())
-            if any(joined(prefix, partner) in names for partner in partners):
-                found.add(prefix)
-                last_found = (start_of(prefix),)
-                break
-    outermost = [prefix for prefix in found if not found.intersection(_parents(prefix))]
+            for last, at, is_mixture in _partners().get(name.removeprefix(start_of(prefix)), ()):
+                if joined(prefix, last) in names and re.search(at, prefix):
+                    found.add(prefix)
+                    if is_mixture:
+                        mixtures.add(prefix)
+                        last_mixture = (start_of(prefix),)
+    found = {prefix for prefix in found if mixtures.isdisjoint(_parents(prefix))}
+    # What has numbered layers inside is a model, such as LTX with its `proj_in` and `proj_out`.
+    models = {
+        parent
+        for prefix in found
+        for parent in _parents(prefix)
+        if any(map(str.isdecimal, prefix.removeprefix(start_of(parent)).split(".")))
+    }
+    found -= models
+    outermost = [prefix for prefix in found if found.isdisjoint(_parents(prefix))]
     return sorted(
         outermost, key=lambda prefix: [p.zfill(9 * p.isdigit()) for p in prefix.split(".")]
     )
 
 
 @cache
-def _partners() -> dict[str, set[str]]:
-    """For the name of each first projection, the names that the last one may have."""
-    partners: dict[str, set[str]] = {}
+def _partners() -> dict[str, set[tuple[str, str, bool]]]:
+    """By a first projection's name: the last one's, `found_under`, and whether it is a mixture."""
+    partners: dict[str, set[tuple[str, str, bool]]] = {}
     for layout in all_layouts().values():
-        for first, last in layout.landmarks():
-            partners.setdefault(first, set()).add(last)
+        for first, last, is_mixture in layout.landmarks():
+            at = layout.dense.get("found_under", "")
+            partners.setdefault(first, set()).add((last, at, is_mixture))
     return partners
 
 

@@ -110,6 +110,15 @@ def test_prefixes_are_of_whole_ffns():
     assert ffn_prefixes(moe | bert | ltx | granite) == expected
 
 
+def test_a_models_own_projections_do_not_hide_its_layers():
+    model = weights("dit", "proj_in proj_out") | weights("dit.blocks.0.ff", "net.0.proj net.2")
+    assert ffn_prefixes(model) == ["dit.blocks.0.ff"]
+
+
+def test_numbered_projections_are_an_ffn_only_under_such_a_name():
+    assert ffn_prefixes(weights("a.img_mlp", "0 2") | weights("a.convs", "0 1 2")) == ["a.img_mlp"]
+
+
 def test_siblings_are_not_the_blocks_but_strays_are():
     own = weights("b", "intermediate.dense output.dense intermediate.norm")
     others = weights("b", "attention.output.dense output.LayerNorm") | weights("b2", "output.dense")

@@ -12,6 +12,7 @@ from transformers import CONFIG_MAPPING
 import blockforge as bf
 from blockforge.families.catalog import all_families
 from blockforge.families.choosing import choose_layer
+from blockforge.families.expressions import ConfigValues
 
 TEXT_FAMILIES = [
     name for name, family in all_families().items() if name in CONFIG_MAPPING and "ffn" in family
@@ -74,7 +75,8 @@ def test_what_a_config_class_derives_is_derived_alike(name):
 @pytest.mark.parametrize("name", [name for name in all_families() if hasattr(diffusers, name)])
 def test_defaults_are_those_of_diffusers(name):
     parameters = inspect.signature(getattr(diffusers, name).__init__).parameters
-    defaults = all_families()[name]["defaults"]
+    values = ConfigValues({}, all_families()[name])
+    defaults = {field: values[field] for field in all_families()[name]["defaults"]}
     assert defaults == {field: parameters[field].default for field in defaults}
 
 

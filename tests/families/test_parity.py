@@ -2,9 +2,9 @@
 
 import json
 
-import diffusers
 import pytest
 import torch
+from families import diffusion_cases
 from families.cases import CASES, WRAPPED_CASES, assert_matches, config_for
 from families.upstream import Seen, assert_computes, randomized, tiny_config, tiny_model
 from safetensors.torch import save_file
@@ -14,26 +14,6 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 import blockforge as bf
 from blockforge.families.catalog import all_families
 
-LTX = {"num_attention_heads": 2, "attention_head_dim": 12, "num_layers": 2}
-LTX |= {"cross_attention_dim": 24, "caption_channels": 8, "in_channels": 4, "out_channels": 4}
-LTX2 = LTX | {"audio_num_attention_heads": 2, "audio_attention_head_dim": 8}
-LTX2 |= {"audio_cross_attention_dim": 16}
-ERNIE_IMAGE = {"hidden_size": 32, "ffn_hidden_size": 48, "num_layers": 2, "num_attention_heads": 2}
-DIFFUSERS_ACTIVATIONS = "gelu gelu-approximate geglu geglu-approximate swiglu linear-silu"
-DIFFUSERS_CASES = [
-    ("ErnieImageTransformer2DModel", ERNIE_IMAGE | {"text_in_dim": 8}),
-    ("LTX2VideoTransformer3DModel", LTX2 | {"ff_bias": False}),
-    ("LTX2VideoTransformer3DModel", LTX2 | {"audio_ff_bias": False}),
-    *[
-        ("LTXVideoTransformer3DModel", LTX | {"activation_fn": name})
-        for name in DIFFUSERS_ACTIVATIONS.split()
-    ],
-]
-# Lightricks' models have diffusers' weights and keys, under another config.
-LIGHTRICKS_CASES = [
-    ("Transformer3DModel", "LTXVideoTransformer3DModel", LTX),
-    ("AVTransformer3DModel", "LTX2VideoTransformer3DModel", LTX2 | {"ff_bias": False}),
-]
 META_NAMES = {
     "mlp.gate_proj": "feed_forward.w1",
     "mlp.up_proj": "feed_forward.w3",
@@ -82,7 +62,7 @@ RELABELLED_CASES = [
 
 def test_every_family_has_a_case():
     covered = {case.values[0] for case in CASES} | {text for _, text, _ in WRAPPED_CASES}
-    covered |= {case[0] for case in DIFFUSERS_CASES + LIGHTRICKS_CASES + RELABELLED_CASES}
+    covered |= {case[0] for case in RELABELLED_CASES} | diffusion_cases.FAMILIES
     assert covered | {"jina_bert"} == set(all_families())
 
 
@@ -166,37 +146,6 @@ def test_qwen3_vl_experts_as_transformers_4_stored_them(tmp_path):
     config = model.config.to_dict() | {"transformers_version": "4.57.0.dev0"}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert_matches(model, tmp_path)
-
-
-@pytest.mark.parametrize(("name", "config"), DIFFUSERS_CASES)
-def test_matches_diffusers(name, config, tmp_path):
-    model = randomized(getattr(diffusers, name)(**config))
-    model.save_pretrained(tmp_path / "transformer")
-    _assert_matches_diffusers(model, tmp_path)
-
-
-@pytest.mark.parametrize(("name", "twin", "config"), LIGHTRICKS_CASES)
-def test_matches_under_lightricks_config(name, twin, config, tmp_path):
-    model = randomized(getattr(diffusers, twin)(**config))
-    fields = {"_class_name": name, "activation_fn": "gelu-approximate"}
-    config = {"transformer": config | fields | {"standardization_norm": "rms_norm"}, "vae": {}}
-    tensors = {f"model.diffusion_model.{key}": value for key, value in model.state_dict().items()}
-    save_file(tensors, tmp_path / "ltx.safetensors", {"config": json.dumps(config)})
-    _assert_matches_diffusers(model, tmp_path / "ltx.safetensors")
-
-
-@torch.no_grad()
-def _assert_matches_diffusers(model, source):
-    layer = (model.layers if hasattr(model, "layers") else model.transformer_blocks)[1]
-    stacks = {None: "mlp"} if hasattr(layer, "mlp") else {None: "ff"}
-    if hasattr(layer, "audio_ff"):
-        stacks |= {"video": "ff", "audio": "audio_ff"}
-    for stack, module in stacks.items():
-        block = bf.from_pretrained(source, 1, stack=stack)
-        x = torch.randn(5, block.spec.dim, generator=torch.Generator().manual_seed(0))
-        assert_computes(block, Seen(x.numpy(), getattr(layer, module)(x).numpy()))
-        with pytest.raises(bf.BlockforgeError, match="timestep"):
-            bf.from_pretrained(source, 1, stack=stack, residual=True)
 
 
 def _save_renamed(model, renames, path):

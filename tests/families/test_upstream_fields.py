@@ -34,7 +34,8 @@ NO_BEARING = re.compile(
             # Attention and what stands in for it, and which layers have which.
             r".*(attention|attn|_heads?|head_dim|rope|sliding_window|kda|ssm).*|multi_query",
             r"is_decoder|layer_types|layers_block_type|layer_group_size|position_embedding_type",
-            r"qk_norm|qk_layernorm",
+            r"qk_norm|qk_layernorm|added_kv_proj_dim",
+            r"time_embed_dim|zero_cond_t",  # they go into a modulation, which is the caller's
             # Gemma 3n and 4 mix these into the stream outside the FFN's block.
             r"altup_\w+|laurel_rank|hidden_size_per_layer_input",
             # Properties of the config class, made from fields that the table reads.
@@ -71,8 +72,9 @@ def fields_passed_to_blocks(model_class):
         for node in ast.walk(ast.parse(dedent(inspect.getsource(model_class.__init__))))
         if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("Block")
     ]
-    names = {node.id for call in calls for node in ast.walk(call) if isinstance(node, ast.Name)}
-    return names & set(inspect.signature(model_class.__init__).parameters)
+    nodes = [node for call in calls for node in ast.walk(call)]
+    names = {getattr(node, "id", None) or getattr(node, "attr", None) for node in nodes}
+    return names & set(inspect.signature(model_class.__init__).parameters) - {"self"}
 
 
 def upstream_fields(name):

@@ -47,7 +47,7 @@ def copy_of(folder, to, change_tensors=lambda tensors: tensors, **fields):
         ("imagegpt", "h.1.mlp"),  # transposed
         ("sarvam_moe", "model.layers.1.mlp"),  # experts are stacked and fused on loading
         ("nomic_bert", "nomic_bert.encoder.layers.1.mlp"),  # up comes before gate
-        ("SD3Transformer2DModel", "transformer_blocks.1.ff"),
+        ("SD3ControlNetModel", "transformer_blocks.1.ff"),
     ],
 )
 def test_each_block_and_the_advice_for_it_are_right(saved, family, last):
@@ -110,7 +110,7 @@ def test_several_stacks_are_named_and_one_must_be_chosen(saved):
     for stack in ("vision", "vision_model.encoder.layers"):
         assert_computes(bf.from_pretrained(folder, 1, stack=stack), Seen(x.numpy(), mlp(x).numpy()))
     assert list(yaml.safe_load(cli("import", folder, "--all").out)) == ["text", "vision"]
-    streams = yaml.safe_load(cli("import", saved("SD3Transformer2DModel")[1], "--all").out)
+    streams = yaml.safe_load(cli("import", saved("SD3ControlNetModel")[1], "--all").out)
     assert list(streams) == ["time_text_embed.timestep_embedder", "image", "text"]
 
 
@@ -168,7 +168,7 @@ def test_a_model_too_large_for_any_memory(tmp_path):
 
 @pytest.mark.parametrize(
     "family, library",
-    [("vit", "torch"), ("vit", "transformers"), ("SD3Transformer2DModel", "diffusers")],
+    [("vit", "torch"), ("vit", "transformers"), ("SD3ControlNetModel", "diffusers")],
 )
 def test_without_a_library_the_error_names_the_extra(saved, family, library, monkeypatch):
     _, folder = saved(family)

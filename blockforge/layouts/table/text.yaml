@@ -12,6 +12,7 @@
 #   byte_blocks         packed weights are stored as bytes, 16 to a group
 #   siblings            what lies under the same prefix but is no part of the FFN, beyond attention
 #   overflows_float16   in float16, these models need `out_dtype: float32`
+#   found_under         a pattern: names this common show an FFN only under a prefix that it matches
 #   on_request          it is never chosen by the names, unless it names the spec's inner norm
 
 dense:
