@@ -32,6 +32,7 @@ _OPERATORS: dict[type, Callable[..., Any]] = {
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "int": int,
     "len": len,
+    "round": round,
     "round_up": lambda width, multiple: -(-width // multiple) * multiple,
     "at_layer": lambda value, layer: value[layer] if isinstance(value, list) else value,
     "get": lambda mapping, key, default: dict.get(mapping or {}, key, default),

@@ -54,7 +54,11 @@ def unread_fields(family: Family, config: Mapping[str, Any]) -> list[UnreadField
         # `skip` lists the parts that a layer lacks.
         is_refused = name in read or (name == "skip" and value)
         found.append(UnreadField(path, value, "ffn") if is_refused else _judged(path, name, value))
-    return [field for field in found if field]
+    settings = config.get("quantization_config")
+    if isinstance(settings, Mapping) and settings.get("quant_method") == "bitnet":
+        # Unlike other methods, it is part of the model: the layers round their inputs too.
+        found.append(UnreadField("quantization_config.quant_method", "bitnet", "ffn"))
+    return [field for field in found if field] + _block_configs(config)
 
 
 def contradicting(
@@ -119,6 +123,18 @@ def _per_layer(config: Mapping[str, Any]) -> Iterator[tuple[str, str, Any]]:
             if (name, shown(value)) not in seen:
                 seen.add((name, shown(value)))
                 yield f"per_layer_config.{layer}.{name}", name, value
+
+
+def _block_configs(config: Mapping[str, Any]) -> list[UnreadField]:
+    """What Nemotron-NAS's `block_configs` say about an FFN, beyond its kind and its width."""
+    blocks, found = config.get("block_configs"), dict[str, UnreadField]()
+    for layer, block in enumerate(blocks) if isinstance(blocks, list) else ():
+        ffn = block.get("ffn") if isinstance(block, Mapping) else None
+        for name, value in ffn.items() if isinstance(ffn, Mapping) else ():
+            if value and name not in ("ffn_mult", "no_op", "replace_with_linear"):
+                path = f"block_configs.{layer}.ffn.{name}"
+                found.setdefault(name, UnreadField(path, value, "ffn"))
+    return list(found.values())
 
 
 Allowed = dict[str, Container[Any]]

@@ -46,6 +46,9 @@ STEP_LIMITS = {"num_hidden_layers": 3, "mlp_layer_types": ["dense", "sparse", "s
 STEP_LIMITS |= {"swiglu_limits": [0, 0, 1.5], "swiglu_limits_shared": [1.2, 0.7, 0]}
 BAILING_LIMITS = {"expert_swiglu_limit_list": [1, 1.5], "share_expert_swiglu_limit_list": [1, 0.7]}
 DEEPSEEK_V2 = {"norm_topk_prob": False}
+DEEPSEEK_V4 = {"mlp_layer_types": ["moe", "moe"], "swiglu_limit": 1.5, "head_dim": 16}
+DEEPSEEK_V4 |= {"num_key_value_heads": 1, "o_groups": 2, "o_lora_rank": 8, "qk_rope_head_dim": 4}
+DEEPSEEK_V4 |= {"n_shared_experts": 1, "norm_topk_prob": True, "index_head_dim": 16}
 
 CHANGED_CASES = [
     ("bailing_hybrid", HYBRID),
@@ -54,6 +57,8 @@ CHANGED_CASES = [
     ("deepseek_v2", DEEPSEEK_V2),
     ("deepseek_v2", DEEPSEEK_V2 | {"topk_method": "group_limited_greedy"}),
     ("deepseek_v3", {"norm_topk_prob": True, "n_group": 1, "topk_group": 1}),
+    ("deepseek_v4", DEEPSEEK_V4),
+    ("deepseek_v4", DEEPSEEK_V4 | {"scoring_func": "sigmoid", "mlp_bias": False}),
     (
         "ernie4_5_moe",
         {"moe_num_shared_experts": 0, "moe_layer_start_index": 0, "moe_layer_end_index": 0},
@@ -158,6 +163,7 @@ def has_no_residual_spec(config):
     """Whether the model's block is one that a spec cannot express, by its source."""
     return (
         config.model_type in ("codegen", "cohere", "cohere2", "gptj", "minimax", "phi")
+        or hasattr(config, "hc_mult")  # DeepSeek-V4's residual streams
         or getattr(config, "use_parallel_residual", False)
         or getattr(config, "parallel_attn", False)
         or getattr(config, "apply_residual_connection_post_layernorm", False)

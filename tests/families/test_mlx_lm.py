@@ -2,6 +2,7 @@
 
 import json
 import pkgutil
+from importlib import import_module
 from types import SimpleNamespace
 
 import mlx.core as mx
@@ -245,3 +246,44 @@ def test_quantized_activations_are_refused(tmp_path):
         bf.from_pretrained(tmp_path, 1)
     with pytest.raises(bf.BlockforgeError, match="quantize_activations"):
         bf.load_weights(block, tmp_path, prefix="model.layers.1.mlp")
+
+
+SIZES = {"hidden_size": 32, "num_attention_heads": 4, "vocab_size": 8, "rms_norm_eps": 0.03}
+MIMO = {"model_type": "mimo", "architectures": ["MiMoForCausalLM"], "intermediate_size": 48}
+MIMO |= {"num_hidden_layers": 2, "num_key_value_heads": 4}
+NAS_FFNS = [{"ffn_mult": 1.3125}, {"ffn_mult": 13}, {"no_op": True}, {"replace_with_linear": True}]
+NAS = {"model_type": "nemotron-nas", "architectures": ["DeciLMForCausalLM"], "mlp_bias": True}
+NAS |= {"num_hidden_layers": 4, "hidden_act": "gelu", "intermediate_size": None}
+NAS |= {"block_configs": [{"attention": {"no_op": True}, "ffn": ffn} for ffn in NAS_FFNS]}
+
+
+def saved_from_mlx_lm(config, folder):
+    module = import_module(f"mlx_lm.models.{config['model_type']}")
+    model = module.Model(module.ModelArgs.from_dict(config))
+    random = np.random.default_rng(0)
+    model.apply(lambda weight: mx.array(random.normal(0, 0.25, weight.shape), mx.float32))
+    mx.save_safetensors(folder / "model.safetensors", dict(tree_flatten(model.parameters())))
+    (folder / "config.json").write_text(json.dumps(config))
+    return model
+
+
+@pytest.mark.parametrize("fields", [MIMO, NAS], ids=["mimo", "nemotron-nas"])
+def test_families_that_only_mlx_lm_has(fields, tmp_path):
+    model = saved_from_mlx_lm(SIZES | fields, tmp_path)
+    x = 0.1 * mx.random.normal((1, 6, 32), key=mx.random.key(0))
+    for number, layer in enumerate(model.layers[:2]):
+        if layer.self_attn is not None:  # so that the whole layer is the FFN's residual block
+            layer.self_attn.o_proj.apply(mx.zeros_like)
+        for residual, theirs in ((False, layer.mlp), (True, layer)):
+            block = bf.from_pretrained(tmp_path, number, residual=residual)
+            assert_computes(block, Seen(np.array(x), np.array(theirs(x))))
+
+
+def test_nemotron_nas_layers_with_no_ffn_or_a_linear_one(tmp_path):
+    saved_from_mlx_lm(SIZES | NAS, tmp_path)
+    blocks = bf.load_blocks(tmp_path)
+    assert [block.spec.inner_dim for block in blocks.values()] == [256, 512]
+    assert list(blocks.left) == ["model.layers.3.mlp"]
+    assert "a single linear layer" in blocks.left["model.layers.3.mlp"]
+    with pytest.raises(bf.BlockforgeError, match="this layer has no FFN"):
+        bf.from_pretrained(tmp_path, 2)

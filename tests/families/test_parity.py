@@ -5,14 +5,24 @@ import json
 import pytest
 import torch
 from families import diffusion_cases
-from families.cases import CASES, WRAPPED_CASES, assert_matches, config_for
-from families.upstream import Seen, assert_computes, randomized, tiny_config, tiny_model
-from safetensors.torch import save_file
+from families.cases import CASES, DEEPSEEK_V4, MINIMAX_M3, WRAPPED_CASES, assert_matches, config_for
+from families.upstream import (
+    Seen,
+    assert_computes,
+    layers_in,
+    observe_ffn,
+    randomized,
+    tiny_config,
+    tiny_model,
+)
+from safetensors.torch import load_file, save_file
 from transformers.activations import ACT2FN
+from transformers.integrations.bitnet import pack_weights
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 import blockforge as bf
 from blockforge.families.catalog import all_families
+from blockforge.families.choosing import choose_layer
 
 META_NAMES = {
     "mlp.gate_proj": "feed_forward.w1",
@@ -23,6 +33,11 @@ META_NAMES = {
 }
 META_PARAMS = {"dim": 32, "n_layers": 2, "n_heads": 4, "norm_eps": 0.03}
 META_PARAMS |= {"multiple_of": 16, "ffn_dim_multiplier": 1.3}
+# ChatGLM's own code, as Kolors and others have copied it, computes what transformers' GLM does.
+CHATGLM_NAMES = {"gate_up_proj": "dense_h_to_4h", "down_proj": "dense_4h_to_h"}
+CHATGLM = {"model_type": "chatglm", "num_layers": 2, "hidden_size": 32, "ffn_hidden_size": 48}
+CHATGLM |= {"layernorm_epsilon": 0.03, "rmsnorm": True, "post_layer_norm": True}
+DEEPSEEK_REF = {"model_type": "deepseek_ref", "architectures": ["DeepseekV4ForCausalLM"]}
 # Families that transformers can't build as they are released: the model that computes the same,
 # how its tensors are renamed, and the config file.
 RELABELLED_CASES = [
@@ -33,6 +48,22 @@ RELABELLED_CASES = [
         lambda _: ("params.json", META_PARAMS),
     ),
     ("kimi_k2", ("deepseek_v3", {}), {}, lambda c: ("config.json", c | {"model_type": "kimi_k2"})),
+    *[
+        (
+            "chatglm",
+            ("glm", {"hidden_act": "silu"}),
+            CHATGLM_NAMES | {"model.layers": layers},
+            lambda _: ("config.json", CHATGLM),
+        )
+        for layers in ("transformer.encoder.layers", "encoder.layers")  # Kolors has no head
+    ],
+    ("deepseek_ref", ("deepseek_v4", DEEPSEEK_V4), {}, lambda c: ("config.json", c | DEEPSEEK_REF)),
+    (
+        "minimax_m3",
+        ("minimax_m3_vl_text", MINIMAX_M3),
+        {},
+        lambda config: ("config.json", config | {"model_type": "minimax_m3"}),
+    ),
     (
         "gemma3n",  # its vision tower needs timm
         ("gemma3n_text", {}),
@@ -63,7 +94,8 @@ RELABELLED_CASES = [
 def test_every_family_has_a_case():
     covered = {case.values[0] for case in CASES} | {text for _, text, _ in WRAPPED_CASES}
     covered |= {case[0] for case in RELABELLED_CASES} | diffusion_cases.FAMILIES
-    assert covered | {"jina_bert"} == set(all_families())
+    covered |= {"jina_bert", "mimo", "nemotron-nas", "mistral-params"}  # with tests of their own
+    assert covered == set(all_families())
 
 
 @pytest.mark.parametrize(("model_type", "changes"), CASES)
@@ -123,16 +155,87 @@ def test_jinas_bert_matches_torch(kind, names, tmp_path):
     assert_computes(whole, Seen(x.numpy(), norm(x + y).numpy()))
 
 
-def test_bitnets_ternary_layers_are_refused(tmp_path):
-    method = {
-        "quant_method": "bitnet",
-        "quantization_mode": "online",
-    }  # the stored weights are float
-    config = {"model_type": "bitnet", "quantization_config": method}
+@pytest.mark.parametrize("model_type", ["bitnet", "llama"])  # Falcon-E calls itself a Llama
+@pytest.mark.parametrize("mode", ["online", "offline"])
+def test_bitnets_ternary_layers_are_refused(model_type, mode, tmp_path):
+    model = tiny_model(tiny_config(model_type))
+    model.save_pretrained(tmp_path)
+    if mode == "offline":  # otherwise the stored weights are float, and rounded on each call
+        for layer in model.model.layers[0].mlp.children():
+            if isinstance(layer, torch.nn.Linear):
+                packed = pack_weights(layer.weight.detach().sign())
+                layer.weight = torch.nn.Parameter(packed, requires_grad=False)
+                layer.register_buffer("weight_scale", torch.ones(1))
+        _save_renamed(model, {}, tmp_path / "model.safetensors")
+    method = {"quant_method": "bitnet", "linear_class": "autobitlinear", "quantization_mode": mode}
+    config = model.config.to_dict() | {"quantization_config": method}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    save_file({"lm_head.weight": torch.ones(1)}, tmp_path / "model.safetensors")
-    with pytest.raises(bf.BlockforgeError, match="round their weights and their inputs"):
+    with pytest.raises(bf.BlockforgeError, match="'bitnet'"):
+        choose_layer(config).spec(residual=False)
+    with pytest.raises(bf.BlockforgeError, match="'bitnet'"):
         bf.from_pretrained(tmp_path, 0)
+
+
+@torch.no_grad()
+def test_chatglm_with_biases_and_a_layer_norm(tmp_path):
+    """Its code is in no library, so this restates its `MLP` and `GLMBlock`."""
+    layers = {"mlp.dense_h_to_4h": torch.nn.Linear(32, 96)}
+    layers |= {"mlp.dense_4h_to_h": torch.nn.Linear(48, 32)}
+    layers |= {"post_attention_layernorm": torch.nn.LayerNorm(32, 0.03)}
+    fused, down, norm = map(randomized, layers.values())
+    tensors = {}
+    for path, layer in layers.items():
+        tensors |= layer.state_dict(prefix=f"transformer.encoder.layers.1.{path}.")
+    save_file(tensors, tmp_path / "model.safetensors")
+    config = CHATGLM | {"add_bias_linear": True, "rmsnorm": False}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    x = torch.randn(5, 32)
+    gate, up = fused(norm(x)).chunk(2, -1)
+    y = x + down(ACT2FN["silu"](gate) * up)
+    assert_computes(bf.from_pretrained(tmp_path, 1, residual=True), Seen(x.numpy(), y.numpy()))
+
+
+def test_deepseek_v4_under_its_own_names_and_with_hashed_layers(tmp_path):
+    changes = DEEPSEEK_V4 | {"mlp_layer_types": ["hash_moe", "moe"], "mlp_bias": False}
+    model = tiny_model(tiny_config("deepseek_v4", **changes))
+    model.save_pretrained(tmp_path)
+    saved = load_file(tmp_path / "model.safetensors")
+    released = {name.removeprefix("model."): tensor.clone() for name, tensor in saved.items()}
+    ends = ["gate.bias", "experts.0.w1.weight", "shared_experts.w3.weight"]
+    assert {f"layers.1.ffn.{end}" for end in ends} <= released.keys()
+    save_file(released, tmp_path / "model.safetensors")
+    blocks = bf.load_blocks(tmp_path)
+    layers, run = layers_in(model)
+    assert_computes(blocks["layers.1.ffn"], observe_ffn(layers[1], run))
+    assert "by the token's id" in blocks.left["layers.0.ffn"]
+
+
+@pytest.mark.parametrize("model_type", ["granitemoe", "granitemoeshared"])
+@pytest.mark.parametrize(
+    ("expert", "router"),
+    [
+        ("experts.{number}.{name}", "router.layer"),  # as GPTQModel unstacks them
+        ("experts.{number}.{name}", "router"),
+        ("{name}.experts.{number}", "router.layer"),  # as llm-compressor does
+    ],
+)
+def test_granites_experts_stored_one_by_one(model_type, expert, router, tmp_path):
+    model = tiny_model(tiny_config(model_type))
+    model.config.save_pretrained(tmp_path)
+    tensors = {key: one for key, one in model.state_dict().items() if "_moe." not in key}
+    for index, layer in enumerate(model.model.layers):
+        start, mixture = f"model.layers.{index}.block_sparse_moe", layer.block_sparse_moe
+        fused, down = mixture.experts.gate_up_proj, mixture.experts.down_proj
+        stacks = {"input_linear": fused, "output_linear": down}
+        if expert.startswith("experts"):
+            gate, up = fused.chunk(2, dim=1)
+            stacks = {"gate_proj": gate, "up_proj": up, "down_proj": down}
+        tensors[f"{start}.{router}.weight"] = mixture.router.weight
+        for name, stack in stacks.items():
+            for number, weight in enumerate(stack):
+                tensors[f"{start}.{expert.format(name=name, number=number)}.weight"] = weight
+    save_file({key: one.clone() for key, one in tensors.items()}, tmp_path / "model.safetensors")
+    assert_matches(model, tmp_path)
 
 
 def test_qwen3_vl_experts_as_transformers_4_stored_them(tmp_path):

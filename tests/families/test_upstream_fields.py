@@ -41,6 +41,7 @@ NO_BEARING = re.compile(
             # Properties of the config class, made from fields that the table reads.
             r"kv_sharing_modes|layers_num_experts|limit_after_act|is_moe|use_moe",
             r"per_layer_config",  # its overrides are judged like any other field
+            r"ffn|no_op|replace_with_linear",  # read from Nemotron-NAS's `block_configs`
             r"vocab_size",
         ]
     )

@@ -11,7 +11,8 @@ bert:
   layout: bert
   roots: {bert: {}}
   classes: [ColBERT, HF_ColBERT, Contriever]
-  family_by_class: {JinaBertModel: jina_bert, JinaBertForMaskedLM: jina_bert}
+  family_by_class: {JinaBertModel: jina_bert, JinaBertForMaskedLM: jina_bert,
+    JinaBertForSequenceClassification: jina_bert}
   defaults: {num_hidden_layers: 12, hidden_size: 768, intermediate_size: 3072, hidden_act: gelu,
     layer_norm_eps: 1.0e-12}
 # Jina's code comes in two versions, which differ in the names and the order of the fused halves.

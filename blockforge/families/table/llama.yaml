@@ -11,6 +11,30 @@ llama:
   layout: llama
   defaults: {num_hidden_layers: 32, hidden_size: 4096, intermediate_size: 11008, hidden_act: silu,
     mlp_bias: false, rms_norm_eps: 1.0e-6}
+# Mistral's params.json states the width. It comes before Meta's, whose fields it has too.
+mistral-params:
+  like: meta-params
+  recognise: [[dim, n_layers, head_dim, hidden_dim, n_kv_heads]]
+  ffn: {inner_dim: =hidden_dim}
+  sparse: {if: =moe is not None, layout: mixtral}
+  moe:
+    num_experts: =get(moe, 'num_experts', None)
+    top_k: =get(moe, 'num_experts_per_tok', None)
+    expert: {}
+    score: softmax
+    renormalize: true
+  when: {=hidden_dim is not None: null, =moe_args or moe: null}
+  default_stack: text
+  stacks:
+    text: {}
+    vision:
+      layers: =get(vision_encoder, 'num_hidden_layers', 0)
+      dim: =get(vision_encoder, 'hidden_size', None)
+      ffn: {inner_dim: "=get(vision_encoder, 'intermediate_size', None)"}
+      residual: {norm: {eps: 1.0e-5}}
+      block: vision_encoder.transformer.layers.{layer}
+      sparse: null
+  defaults: {vision_encoder: null}
 meta-params:
   like: llama
   recognise: [[dim, multiple_of], [dim, n_layers, n_heads]]
@@ -25,7 +49,7 @@ meta-params:
   norms: [ffn_norm]
   layout: meta
   when:
-    =hidden_dim is not None: {refuse: "a params.json with a width is not Meta's; use config.json"}
+    =hidden_dim is not None: {refuse: "this params.json is neither Meta's nor Mistral's"}
     =moe_args or moe: {refuse: "this params.json describes experts; use config.json"}
   defaults: {dim: 4096, n_layers: 32, multiple_of: 256, ffn_dim_multiplier: null, norm_eps: 1.0e-5,
     hidden_dim: null, moe_args: null, moe: null}
@@ -56,6 +80,17 @@ iquestcoder:
   like: llama
   defaults: {num_hidden_layers: 80, hidden_size: 5120, intermediate_size: 27648,
     rms_norm_eps: 1.0e-5}
+nemotron-nas:
+  like: llama
+  classes: [DeciLM]
+  ffn:
+    inner_dim: >-
+      =round_up(int(2 * round(block_configs[layer]['ffn']['ffn_mult'], 6) * hidden_size / 3), 256)
+  when:
+    =get(block_configs[layer]['ffn'], 'no_op', False): {has_ffn: false}
+    =get(block_configs[layer]['ffn'], 'replace_with_linear', False):
+      refuse: this layer has a single linear layer in its place
+  defaults: {num_hidden_layers: 80, hidden_size: 8192, rms_norm_eps: 1.0e-5, block_configs: null}
 seed_oss:
   like: llama
   defaults: {num_hidden_layers: 64, intermediate_size: 27648}
@@ -129,6 +164,7 @@ ministral3:
 qwen2:
   like: mistral
   defaults: {intermediate_size: 22016}
+mimo: {like: qwen2}
 qwen2_vl_text:
   like: mistral
   defaults: {num_hidden_layers: 80, hidden_size: 8192, intermediate_size: 29568,
@@ -219,6 +255,22 @@ glm4:
   norms: [post_attention_layernorm, post_mlp_layernorm]
   defaults: {num_hidden_layers: 40, hidden_size: 4096, intermediate_size: 13696,
     rms_norm_eps: 1.5625e-7}
+# ChatGLM2, ChatGLM3 and GLM-4, as their own code names them.
+chatglm:
+  like: llama
+  layers: =num_layers
+  ffn: {inner_dim: =ffn_hidden_size, activation: silu, bias: =add_bias_linear}
+  residual: {norm: {eps: =layernorm_epsilon}}
+  block: encoder.layers.{layer}
+  layout: chatglm
+  when:
+    =not rmsnorm: {residual: {norm: {type: layer}}}
+    =apply_residual_connection_post_layernorm: {no_residual: the skip starts after the norm}
+    =inner_hidden_size is not None: {refuse: "this is the first ChatGLM, whose code is another"}
+  ignores: {post_layer_norm: it is the norm after the last layer}
+  defaults: {num_layers: 28, ffn_hidden_size: 13696, add_bias_linear: false, rmsnorm: true,
+    layernorm_epsilon: 1.0e-5, apply_residual_connection_post_layernorm: false,
+    inner_hidden_size: null}
 
 gemma:
   like: mistral
@@ -254,7 +306,8 @@ gemma4_text:
   when:
     =use_double_wide_mlp and layer >= num_hidden_layers - num_kv_shared_layers:
       ffn: {inner_dim: =2 * intermediate_size}
-    =enable_moe_block: {refuse: its experts have norms of their own}
+    =enable_moe_block:
+      refuse: its router, its experts and its dense FFN each have norms of their own
   defaults: {num_hidden_layers: 30, use_double_wide_mlp: false, num_kv_shared_layers: 0,
     enable_moe_block: false}
   ignores: {num_experts: &unused only enable_moe_block gives it an effect, top_k_experts: *unused,

@@ -248,6 +248,35 @@ deepseek_v32:
   aliases: {n_routed_experts: [num_experts, num_local_experts]}
   ignores: {mlp_bias: "the config class has it, but no library reads it"}
   defaults: {mlp_layer_types: null}
+deepseek_v4:
+  like: llama
+  ffn: {inner_dim: =moe_intermediate_size, clamp: =swiglu_limit}
+  no_residual: the layer mixes several residual streams, with weights that depend on the token
+  sparse: {if: true, module: [ffn, mlp], layout: [deepseek-v4, deepseek]}
+  moe:
+    num_experts: =n_routed_experts
+    top_k: =num_experts_per_tok
+    expert: {bias: false}
+    shared: {}
+    score: =scoring_func
+    renormalize: true
+    scale: =routed_scaling_factor
+    selection_bias: true
+  when:
+    =mlp_layer_types[layer] == 'hash_moe' if mlp_layer_types else layer < num_hash_layers:
+      refuse: this layer looks up its experts by the token's id, which a block is not given
+  defaults: {num_hidden_layers: 43, moe_intermediate_size: 2048, swiglu_limit: 10.0,
+    n_routed_experts: 256, num_experts_per_tok: 6, scoring_func: sqrtsoftplus,
+    routed_scaling_factor: 1.5, mlp_layer_types: null, num_hash_layers: 3}
+  aliases: {n_routed_experts: num_local_experts, moe_intermediate_size: intermediate_size}
+# SGLang's name for DeepSeek-V4. There is no config class, and Flash and Pro differ in their scale.
+deepseek_ref:
+  like: deepseek_v4
+  classes: [DeepseekV4]
+  when:
+    =routed_scaling_factor is None or swiglu_limit is None:
+      refuse: this config leaves out the experts' scale or limit; copy them from DeepSeek's
+  defaults: {routed_scaling_factor: null, swiglu_limit: null}
 glm_moe_dsa:
   like: deepseek_v32
   defaults: {num_hidden_layers: 78, hidden_size: 6144, intermediate_size: 12288,
@@ -436,6 +465,7 @@ minimax_m3_vl_text:
     dense_intermediate_size: 12288, swiglu_limit: 7.0, mlp_layer_types: null,
     num_local_experts: 128, num_experts_per_tok: 4, intermediate_size: 3072,
     shared_intermediate_size: 3072, routed_scaling_factor: 2.0, swiglu_alpha: 1.702}
+minimax_m3: {like: minimax_m3_vl_text}
 step3p5:
   like: llama
   classes: [Step3p7]

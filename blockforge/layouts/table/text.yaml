@@ -27,6 +27,7 @@ dense:
   gpt-bigcode: {in: c_fc, down: c_proj}
   fc: {in: fc1, down: fc2, inner_norm: ffn_layernorm, siblings: [final_layer_norm]}
   gpt-neox: {in: dense_h_to_4h, down: dense_4h_to_h}
+  chatglm: {fused: dense_h_to_4h, down: dense_4h_to_h}
   gptj: {in: fc_in, down: fc_out}
   distilbert: {in: lin1, down: lin2}
   modernbert: {fused: Wi, down: Wo}
@@ -52,6 +53,8 @@ experts:
   switch: {at: switch_mlp, like: llama}
   switch-fc: {at: switch_mlp, like: fc}
   granite: {like: granite}
+  separate-granite:
+    {like: granite, fused: "input_linear.experts.{expert}", down: "output_linear.experts.{expert}"}
   split: {at: experts, like: llama}
   split-in-place: {like: llama}
   dbrx:
@@ -98,6 +101,11 @@ moe:
     selection_bias: gate.e_score_correction_bias
     shared: {at: shared_experts, like: llama}
     forms: {<<: *usual, split: {experts: split}}
+  deepseek-v4:
+    router: gate
+    selection_bias: gate.bias
+    shared: {at: shared_experts, like: meta}
+    forms: {"": {experts: separate-meta}}
   ernie-moe:
     router: gate
     selection_bias: moe_statics.e_score_correction_bias
@@ -159,11 +167,15 @@ moe:
   jamba:
     router: router
     forms: *usual
+  # Quantizers store Granite's experts one by one, each in its own way.
   granite-moe:
     router: router.layer
     forms:
       "": {experts: granite}
       stacked: {experts: stacked, router: router}
+      separate: {experts: separate}
+      unstacked: {experts: separate, router: router}
+      nested: {experts: separate-granite}
       mlx: {experts: switch}
   # The shared FFN lies beside the experts' module, so the prefix is the layer's.
   granite-shared:
@@ -174,6 +186,9 @@ moe:
     forms:
       "": {experts: granite}
       stacked: {experts: stacked, router: block_sparse_moe.router}
+      separate: {experts: separate}
+      unstacked: {experts: separate, router: block_sparse_moe.router}
+      nested: {experts: separate-granite}
       mlx: {experts: switch}
   # Likewise as released. mlx-lm's form has the usual prefix.
   step:
