@@ -106,8 +106,12 @@ def checked(array: mx.array, plan: Plan, key: str) -> mx.array:
     path, _, tensor = key.rpartition(".")
     checkpoint, names = plan.model.checkpoint, plan.tensors[key].names
     if broken := [name for name in names if not is_finite(checkpoint.tensor(name, "float32"), key)]:
+        encoding = checkpoint.encoding_of(broken[0])
+        origin = (
+            f", decoded from {listed(encoding.sources)}" if encoding and encoding.sources else ""
+        )
         raise BlockforgeError(
-            f"{checkpoint.label_of(broken[0])}: there is NaN or inf in {listed(broken)}"
+            f"{checkpoint.label_of(broken[0])}: there is NaN or inf in {listed(broken)}{origin}"
         )
     raise BlockforgeError(
         f"{checkpoint.label}: {key} has values too large for {plan.layers[path].dtypes[tensor]}; "

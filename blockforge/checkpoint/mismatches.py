@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 from blockforge.errors import BlockforgeError, KeyPath, Problem, SpecError, listed
+from blockforge.formats.quantized.settings import WAY_ON
 from blockforge.layouts.location import Location, is_inner_norm
 from blockforge.layouts.names import TensorNames
 from blockforge.layouts.stored_tensor import StoredTensor
@@ -97,12 +98,9 @@ def _dtype_misfit(wanted: str | None, stored: str) -> str | None:
         return None if stored == wanted else f"is {stored}, but this quantization has {wanted}"
     if stored in FLOATS:
         return None
-    if stored.startswith("F8"):
-        return f"is FP8 ({stored}), which is not supported; use the model's 16-bit release"
-    return (
-        f"is {stored}, not floats: it is quantized in a way that would be misread; "
-        "use float weights, or ones that MLX quantized"
-    )
+    if stored.startswith("F"):
+        return f"is {stored}, which is not read; {WAY_ON}"
+    return f"is {stored}, not floats, and there is no scale beside it to decode it with; {WAY_ON}"
 
 
 def _part_of(key: str) -> KeyPath:

@@ -7,10 +7,10 @@ from typing import Any
 
 from blockforge.checkpoint.metadata import Saved
 from blockforge.checkpoint.mismatches import errors_about
-from blockforge.checkpoint.packings import require_readable_method
 from blockforge.errors import BlockforgeError, listed, shown
 from blockforge.families.choosing import Layer
 from blockforge.families.layers import ModelLayer, stacks_of
+from blockforge.formats.quantized.settings import require_readable, settings_in
 from blockforge.layouts.catalog import float_ffn
 from blockforge.layouts.location import best_locations
 from blockforge.layouts.names import TensorNames
@@ -120,7 +120,7 @@ class OpenModel:
         """The config's spec for a layer, with the norm offset that these weights need."""
         with errors_about(self.require_config().label):
             spec = layer.spec(residual)
-            require_readable_method(self.config)
+            require_readable(settings_in(self.config))
         if not (isinstance(spec, ResidualSpec) and spec.norm.offset):
             return spec
         if self.has_offset_stored is None:

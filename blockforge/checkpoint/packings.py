@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from blockforge.checkpoint.mismatches import CheckpointError, errors_about
-from blockforge.errors import BlockforgeError, Problem, SpecError, shown
+from blockforge.errors import BlockforgeError, Problem, SpecError
+from blockforge.formats.quantized.settings import require_readable, settings_in
 from blockforge.layouts.location import Location
 from blockforge.layouts.stored_tensor import StoredTensor
 from blockforge.sources.tensors import Tensors
@@ -73,14 +75,6 @@ def _require_as_wanted(
             )
 
 
-def require_readable_method(config: Mapping[str, Any]) -> None:
-    if (method := _settings(config).get("quant_method")) not in (None, "mxfp4"):
-        raise BlockforgeError(
-            f"the weights are quantized with {shown(method)}, which would be misread; "
-            "use the model's float checkpoint, or one that mlx-lm has quantized"
-        )
-
-
 def _disagreement(message: str) -> CheckpointError:
     return CheckpointError(Problem(("quantization",), "checkpoint-quantization", message))
 
@@ -95,30 +89,41 @@ def _recorded(
         return {path: by_layer[layer] for path, layer in packed.items() if layer in by_layer}
     if model.checkpoint.folder is None:  # arrays in memory have no config to ask
         return {path: _by_shapes(model, spec, location, path) for path in packed}
-    if not (settings := _settings(model.config)):
+    settings = settings_in(model.config)
+    if not (settings or _is_from_mflux(model.checkpoint)):
         return {}
-    require_readable_method(model.config)
+    require_readable(settings)
     if model.config.get("quantize_activations"):
         raise BlockforgeError(
             "the config has `quantize_activations`, with which mlx-lm also rounds the inputs of "
             "each quantized layer, and no block does; remove it to quantize the weights alone"
         )
-    return {path: _by_config(settings, layer) for path, layer in packed.items()}
+
+    def packing(path: str, layer: str) -> Packing:
+        # In mlx-lm, a layer's own settings win. Without any, it goes by the shapes, since the
+        # config may list a layer under a name that has changed since. The shapes leave one
+        # packing if the input width is certain, which the last projection's rows make it.
+        if not isinstance(own := settings.get(layer), Mapping) and spec.dim == spec.dim_out:
+            with suppress(BlockforgeError):  # with the config's packing, the plan names the cause
+                return _by_shapes(model, spec, location, path)
+        return _by_config(own if isinstance(own, Mapping) else settings, layer)
+
+    return {path: packing(path, layer) for path, layer in packed.items()}
 
 
-def _settings(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    settings = config.get("quantization") or config.get("quantization_config") or {}
-    if not isinstance(settings, Mapping):
-        raise BlockforgeError(f"the config's quantization is not a mapping: {shown(settings)}")
-    return settings
+def _is_from_mflux(checkpoint: Tensors) -> bool:
+    """mflux writes no config, but marks each of its shards."""
+    folder, metadata = checkpoint.folder, checkpoint.metadata
+    if folder and not metadata and "0.safetensors" in folder.names:
+        metadata = folder.header("0.safetensors").metadata
+    return "quantization_level" in metadata
 
 
 def _by_config(settings: Mapping[str, Any], layer: str) -> Packing:
-    if settings.get("quant_method") == "mxfp4":
-        return _MXFP4
-    # In mlx-lm, a layer's own settings replace the model's. Any that they omit get MLX's default.
-    chosen = own if isinstance(own := settings.get(layer), Mapping) else settings
-    stated = {field: chosen.get(field) for field in Packing._fields}
+    """What the settings omit gets MLX's default."""
+    stated = {field: settings.get(field) for field in Packing._fields}
+    if (method := settings.get("quant_method")) in ("mxfp4", "mxfp8"):
+        stated = {"mode": method}
     return _checked(stated, f"the config's quantization of {layer}")
 
 

@@ -8,6 +8,7 @@ from blockforge.checkpoint.mismatches import CheckpointError, errors_about, find
 from blockforge.checkpoint.model import OpenModel
 from blockforge.checkpoint.packings import packings_of_codes, with_stored_packings
 from blockforge.errors import BlockforgeError
+from blockforge.formats.quantized.settings import require_readable, settings_in
 from blockforge.layouts.key_map import KeyMap
 from blockforge.layouts.location import Location
 from blockforge.layouts.names import parent_of
@@ -61,6 +62,7 @@ def plan_block(
     tensors, zero_biases = _as_encoded(model, tensors)
     checked_at = location._replace(passed_over=(*location.passed_over, *zero_biases))
     if problems := find_mismatches(stored_spec, checked_at, tensors, model.checkpoint, model.names):
+        _blame_unread_format(model)
         raise CheckpointError(*problems)
     if _overflows_float16(model, spec, location):
         stored_spec = stored_spec.replace_in_ffn(overflows_float16=True)
@@ -125,13 +127,24 @@ def find_stored_form(
     is_offset_doubled = (
         isinstance(spec, ResidualSpec) and spec.norm.offset and model.has_offset_stored
     )
-    with errors_about(model.label):
-        if is_offset_doubled:
-            raise BlockforgeError(
-                "mlx-lm has added the norm's offset to these weights; remove `offset` from the spec"
-            )
-        location = locate(model, spec, prefix, layout, key_map)
+    try:
+        with errors_about(model.label):
+            if is_offset_doubled:
+                raise BlockforgeError(
+                    "mlx-lm has added the norm's offset to these weights; "
+                    "remove `offset` from the spec"
+                )
+            location = locate(model, spec, prefix, layout, key_map)
+    except CheckpointError:
+        _blame_unread_format(model)
+        raise
     return with_stored_packings(model, spec, location), location
+
+
+def _blame_unread_format(model: OpenModel) -> None:
+    """Where tensors don't fit, a format that we don't read is the likeliest cause."""
+    with errors_about(model.label):
+        require_readable(settings_in(model.config))
 
 
 def _overflows_float16(model: OpenModel, spec: Spec, location: Location) -> bool:

@@ -14,6 +14,7 @@ from blockforge.checkpoint.loading import plan_into, prepare
 from blockforge.checkpoint.locating import checked_prefix, locate
 from blockforge.checkpoint.mismatches import CheckpointError
 from blockforge.checkpoint.model import OpenModel
+from blockforge.checkpoint.other_tensors import other_tensors
 from blockforge.checkpoint.plan import Plan
 from blockforge.errors import BlockforgeError, listed, shown
 from blockforge.formats.opening import open_tensors
@@ -70,7 +71,8 @@ def sanitize(
         adapter: A PEFT or mlx-lm LoRA to merge into the weights: a folder or a Hub id.
 
     Returns:
-        A new dict, in which all other tensors are as they were. Lazy arrays stay lazy, except
+        A new dict, in which all other tensors are as they were, except that another library's
+        quantized weights are decoded for the model's layers. Lazy arrays stay lazy, except
         those that are quantized here or belong to a shared block.
         Sanitizing it again changes nothing.
 
@@ -91,7 +93,8 @@ def sanitize(
     }
     _require_shared_alike(blocks, converted)
     used = (one.names for plan in plans.values() for one in plan.tensors.values())
-    result = _other_tensors(opened, set(chain.from_iterable(used)))
+    spare = (plan.zero_biases for plan in plans.values())
+    result = other_tensors(model, opened.checkpoint, set(chain(*used, *spare)))
     keys = [joined(path, name) for path, arrays in converted.items() for name in arrays]
     if clashes := [key for key in keys if key in result]:
         raise BlockforgeError(
@@ -247,16 +250,6 @@ def _require_shared_alike(
                 f"{first} and {path} are one block in the model, but their stored weights differ; "
                 "build a block for each"
             )
-
-
-def _other_tensors(opened: OpenModel, used: set[str]) -> dict[str, mx.array]:
-    checkpoint = opened.checkpoint
-    names = [name for name in checkpoint.names if name not in used]
-    if fp8 := [name for name in names if checkpoint.entry(name).dtype.startswith("F8")]:
-        raise BlockforgeError(f"{opened.label}: MLX would read FP8 as integers: {listed(fp8)}")
-    # File by file, since only so many stay open.
-    arrays = {name: checkpoint.tensor(name) for name in sorted(names, key=checkpoint.label_of)}
-    return {name: arrays[name] for name in names}
 
 
 def _prepare(block: Block, plan: Plan) -> None:

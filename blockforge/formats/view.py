@@ -47,12 +47,14 @@ class View(Tensors):
         kept = (name for name in self.stored.names if name not in used_up)
         return dict.fromkeys([*kept, *computed]).keys()
 
+    def is_computed(self, name: str) -> bool:
+        return name in self.changes.computed
+
     def entry(self, name: str) -> Entry:
-        is_computed = name in self.changes.computed
-        return self.computed_entry(name) if is_computed else self.stored.entry(name)
+        return self.computed_entry(name) if self.is_computed(name) else self.stored.entry(name)
 
     def tensor(self, name: str, dtype: str | None = None) -> "mx.array":
-        if name not in self.changes.computed:
+        if not self.is_computed(name):
             return self.stored.tensor(name, dtype)
         entry = self.computed_entry(name)
         return self.computed_tensor(name, dtype or entry.dtype)
@@ -73,6 +75,9 @@ class View(Tensors):
         encoding = self.stored.encoding_of(name) if name in self.stored.names else None
         is_changed = encoding and name in self.changes.computed
         return encoding._replace(packing=None) if encoding and is_changed else encoding
+
+    def as_stored(self, name: str) -> dict[str, "mx.array"] | None:
+        return None if name in self.changes.computed else self.stored.as_stored(name)
 
     def stack_if_small(self, names: Sequence[str]) -> "mx.array | None":
         is_any_computed = any(map(self.changes.computed.__contains__, names))

@@ -68,6 +68,8 @@ class TensorFile:
         """Tensors of one shape and dtype, read at once and stacked along a new first axis."""
         file, entries = self._header.file, self._header.entries
         shape, dtype, _ = entries[names[0]]
+        if dtype == "F4" and shape and shape[-1] % 2 == 0:
+            shape, dtype = (*shape[:-1], shape[-1] // 2), "uint8"
         # NumPy has neither bfloat16 nor FP8. MLX, too, gives FP8 as its bytes.
         as_numpy = "uint8" if dtype.startswith("F8") else dtype.replace("bfloat", "uint")
         if as_numpy.isupper():

@@ -23,6 +23,7 @@ class Encoding(NamedTuple):
     is_likely_exact: bool = True  # the answer from the config, for when no value may be read
     is_outputs_first: bool = False  # even where the model's float layer has its inputs first
     may_have_zero_bias: bool = False  # even where the model's float layer has no bias
+    sources: tuple[str, ...] = ()  # the stored tensors, where they have other names
 
 
 class Tensors(ABC):
@@ -62,6 +63,10 @@ class Tensors(ABC):
 
     def encoding_of(self, name: str) -> Encoding | None:
         """None unless this weight is decoded from another library's codes."""
+        return None
+
+    def as_stored(self, name: str) -> dict[str, "mx.array"] | None:
+        """The tensors from which a weight is decoded, where MLX can hold them as they are."""
         return None
 
     def stack_if_small(self, names: Sequence[str]) -> "mx.array | None":

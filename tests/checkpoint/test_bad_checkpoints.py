@@ -20,7 +20,6 @@ from checkpoint.support import (
 )
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from safetensors.torch import save_file
 
 import blockforge as bf
 
@@ -163,22 +162,6 @@ def test_one_expert_too_many(tmp_path):
     bf.save(bf.build(MOE, num_experts=5), tmp_path / "saved", layout="qwen-moe")
     path = write(tmp_path / "w", mx.load(str(tmp_path / "saved"), format="safetensors"))
     assert "no place for experts.4." in refusal(MOE, path)
-
-
-@pytest.mark.parametrize("fp8", [torch.float8_e4m3fn, torch.float8_e5m2])
-def test_fp8(tmp_path, fp8):
-    spec = {"type": "plain", "activation": "identity", "dim": 1, "inner_dim": 1, "bias": False}
-    tensors = {
-        "a.proj_in.weight": torch.tensor([[2.0]]).to(fp8),
-        "a.proj_in.weight_scale": torch.tensor(0.25),
-        "a.proj_out.weight": torch.ones(1, 1),
-        "b.proj_in.weight": torch.tensor([[0.5]], dtype=torch.bfloat16),
-        "b.proj_out.weight": torch.ones(1, 1),
-    }
-    save_file(tensors, tmp_path / "w")
-    assert "a.proj_in.weight is FP8" in refusal(spec, tmp_path / "w", "a")
-    # The float layers of such a file still load.
-    assert bf.load_weights(bf.build(spec), tmp_path / "w", "b")(mx.ones(1)).item() == 0.5
 
 
 @pytest.mark.parametrize("prefix", ["", "layers.0.mlp", "model.layers.7.mlp"])

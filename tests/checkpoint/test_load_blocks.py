@@ -117,7 +117,7 @@ def test_layers_without_an_ffn_are_neither_loaded_nor_left(tmp_path):
         ({"num_hidden_layers": 4}, {}, "model.layers.3.mlp"),
         ({"model_type": "lookalike"}, {}, "lookalike"),
         ({"model_type": "cohere"}, {"residual": True}, "in parallel"),
-        ({"quantization_config": {"quant_method": "awq"}}, {}, "awq"),
+        ({"quantization_config": {"quant_method": "aqlm"}}, {}, "aqlm"),
         ({}, {"dtype": "int8"}, "dtype"),
     ],
 )

@@ -228,16 +228,6 @@ def test_mistakes_name_their_cause_and_change_nothing(change, options, cause, tm
     assert cause in str(caught.value) and port.layers[0]["ff"].spec.quantization is None
 
 
-def test_fp8_outside_the_blocks_is_not_handed_on_as_integers(tmp_path):
-    import torch
-    from safetensors.torch import save_file
-
-    tensors = {k: torch.ones(t.shape) for k, t in tensors_for(GATED, "layers.0.ff").items()}
-    save_file(tensors | {"embed.weight": torch.ones(4, 8).to(torch.float8_e4m3fn)}, tmp_path / "w")
-    with pytest.raises(bf.BlockforgeError, match=r"FP8.*embed\.weight"):
-        bf.sanitize(Port(GATED), tmp_path / "w")
-
-
 def test_a_result_with_one_array_replaced_is_not_transposed_again():
     port, weights = Port(GATED | SQUARE), tensors_for(GATED | SQUARE, "layers.0.ff")
     once = bf.sanitize(port, weights, layout="transposed")

@@ -218,7 +218,7 @@ def test_t5_is_wider_in_float16_alone():
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantized with 'gptq'"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quantized with 'hqq'"),
         ({"quantization": {"bits": 7, "group_size": 64}}, "not one that MLX has"),
         ({"quantization": "4bit"}, "not a mapping"),
         ({}, "no `quantization`"),

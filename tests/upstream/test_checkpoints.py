@@ -141,7 +141,7 @@ def test_the_other_towers_of_a_family_in_the_table(tmp_path, monkeypatch):
         ({"backbone_config": {"auto_map": {"AutoModel": "m.M"}}}, {}, "trust_remote_code=True"),
         ({"hidden_act": "no_such"}, {}, "cannot build this model: .*no_such"),
         ({"num_hidden_layers": 10**9}, {}, "above the limit"),
-        ({"quantization_config": {"quant_method": "awq"}}, {}, "awq"),
+        ({"quantization_config": {"quant_method": "aqlm"}}, {}, "aqlm"),
     ],
 )
 def test_refusals(saved, tmp_path, fields, options, cause):
