@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,13 @@ Array = np.ndarray[Any, Any]
 
 
 def read_input(path: Path, dim: int) -> Array:
+    x = read_array(path)
+    if x.ndim == 0 or x.shape[-1] != dim:
+        raise BlockforgeError(f"{path} has shape {x.shape}; its last axis must be dim, {dim}")
+    return x
+
+
+def read_array(path: Path) -> Array:
     """The array, memory-mapped so that its size can be checked before it is read."""
     try:
         x: Array = np.lib.format.open_memmap(path, mode="r")
@@ -27,15 +34,13 @@ def read_input(path: Path, dim: int) -> Array:
     # NumPy has no bfloat16, so people store its bits as uint16, which would read as large integers.
     if x.dtype.kind not in "fiu" or x.dtype.name == "uint16":
         raise BlockforgeError(f"{path} holds {x.dtype}; save real numbers, such as float32")
-    if x.ndim == 0 or x.shape[-1] != dim:
-        raise BlockforgeError(f"{path} has shape {x.shape}; its last axis must be dim, {dim}")
     return x
 
 
-def check_output(path: Path, input_path: Path | None) -> None:
+def check_output(path: Path, inputs: Iterable[Path] = ()) -> None:
     """Refuse a path where writing would fail, or would destroy anything but an earlier result."""
     with _naming_errors(path):
-        if path.is_file() and input_path and path.samefile(input_path):
+        if path.is_file() and any(map(path.samefile, inputs)):
             raise UsageError(f"cannot write {path}: it is the input; name another file")
         if path.is_file() and path.stat().st_size and not _is_npy(path):
             raise UsageError(
@@ -48,7 +53,7 @@ def check_output(path: Path, input_path: Path | None) -> None:
 
 def write_output(path: Path, y: Array) -> None:
     """Write a .npy file under exactly this name, or into a device or a pipe."""
-    check_output(path, None)  # again, as a file may have appeared during the run
+    check_output(path)  # again, as a file may have appeared during the run
     y = np.ascontiguousarray(y)
     with _naming_errors(path), path.open("wb") if is_stream(path) else replacing(path) as file:
         # np.save fails on a pipe, and hides the cause when a write fails.

@@ -10,6 +10,7 @@ from blockforge.cli.arguments import (
 )
 from blockforge.cli.terminal import emit, progress
 from blockforge.config.parse import parse_spec
+from blockforge.errors import BlockforgeError
 
 EXAMPLES = """\
 blockforge verify model.yaml --weights ckpt/ --prefix model.layers.3.mlp --io io.safetensors
@@ -24,7 +25,7 @@ def add_arguments(parser: ArgumentParser) -> None:
         type=existing_path,
         required=True,
         metavar="IO",
-        help="a safetensors file with upstream's tensors `input` and `output`",
+        help="a safetensors file with upstream's `input`, `output` and any modulation",
     )
 
 
@@ -37,7 +38,12 @@ def run(args: Namespace) -> int:
     from blockforge.verification.verdict import verify
 
     spec = spec_from(args)
-    x, expected = read_capture(args.io)
+    x, expected, held = read_capture(args.io)
+    if missing := [f"`{name}`" for name in spec.modulation_names if name not in held]:
+        raise BlockforgeError(
+            f"{args.io} must also hold {' and '.join(missing)}, which the spec's modulation lists"
+        )
+    modulation = {name: held.pop(name) for name in spec.modulation_names}
     if spec.dim is None and x.ndim:
         spec = parse_spec(spec, dim=x.shape[-1])
     spec.require_dim()
@@ -48,7 +54,10 @@ def run(args: Namespace) -> int:
         for one in dict.fromkeys([spec, unrounded])
     )
     with progress("verifying"):
-        report = verify(block, x, expected, exact=exact[0] if exact else None)
+        report = verify(block, x, expected, **modulation, exact=exact[0] if exact else None)
+    if held and spec.norm_names and not report:
+        names = " and ".join(f"`{name}`" for name in held)
+        report.notes.append(f"the capture holds {names}, which the spec's modulation does not list")
     verdict, *lines = str(report).split("\n")
     emit(verdict, "good" if report else "error")
     for line in lines:

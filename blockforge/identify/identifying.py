@@ -13,7 +13,16 @@ from blockforge.identify.hidden import Wiring, find_wiring
 from blockforge.identify.independence import require_independent_tokens
 from blockforge.identify.routing import Parts, find_routing
 from blockforge.identify.skips import Skip, bare_difference, find_skip
-from blockforge.identify.trials import Bench, Matrix, NotExpressible, Subject, Trial, varied_values
+from blockforge.identify.trials import (
+    SCALED_TOKENS,
+    Bench,
+    Matrix,
+    NotExpressible,
+    Subject,
+    Trial,
+    scaled_values,
+    varied_values,
+)
 from blockforge.layouts.names import joined
 from blockforge.layouts.stored_tensor import StoredTensor
 from blockforge.spec import ResidualSpec, Spec
@@ -116,6 +125,7 @@ def _dense(bench: Bench, in_training: bool, dtype: mx.Dtype) -> Identified:
         if not wiring.explains(trial.calls) or (skip and not skip.explains(wiring, trial)):
             raise NotExpressible(f"it computes something else {when}")
     _check_with_large_norm_weights(bench, wiring, skip)
+    _check_with_any_layer_scale(bench, wiring, skip)
     spec, tensors = parse_spec(wiring.fields(bench.biases)), wiring.tensors(bench.biases)
     if skip is None:
         return Identified(spec, tensors)
@@ -135,6 +145,17 @@ def _check_with_large_norm_weights(bench: Bench, wiring: Wiring, skip: Skip | No
     wiring, skip = wiring._replace(norm=inner), skip and skip._replace(before=before, after=after)
     if not wiring.explains(trial.calls) or (skip and not skip.explains(wiring, trial)):
         raise NotExpressible("it computes something else when its norm's weights are large")
+
+
+def _check_with_any_layer_scale(bench: Bench, wiring: Wiring, skip: Skip | None) -> None:
+    """The other trials have it near 1, but a real one starts tiny and may take either sign."""
+    if skip is None or (found := skip.layer_scale) is None:
+        return
+    for factor in (-1e4, -1e-6, 1e-6, 1e4):
+        values = factor * found.values
+        trial = bench.run(SCALED_TOKENS, scaled_values(), {found.name: values})
+        if not skip._replace(layer_scale=found._replace(values=values)).explains(wiring, trial):
+            raise NotExpressible("it computes something else for some values of its layer scale")
 
 
 def _raw_routers(bench: Bench) -> list[str]:

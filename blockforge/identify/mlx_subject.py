@@ -107,18 +107,23 @@ class MLXSubject:
     """Stacked experts without a router are given indices of ours.
 
     `as_replaceable` is for `patch`, which keeps the layers and replaces what is around them: any
-    linear layer will do, but the result must be one array.
+    linear layer will do, but the result must be one array. `keywords` go to each call.
     """
 
-    def __init__(self, module: nn.Module, as_replaceable: bool = False) -> None:
-        self._module, self._as_replaceable = module, as_replaceable
+    def __init__(
+        self,
+        module: nn.Module,
+        as_replaceable: bool = False,
+        keywords: Mapping[str, mx.array] | None = None,
+    ) -> None:
+        self._module, self._as_replaceable, self._keywords = module, as_replaceable, keywords or {}
         self._layers = linear_layers(module, subclasses=as_replaceable)
         shapes = weight_shapes(module, self._layers)
         self._groups, self.shapes = group_experts(shapes), grouped_shapes(shapes)
         self.widths = [one.inputs for one in self._layers.values()]
         if not callable(module):
             raise NeedsMoreInputs("it only holds layers, which the model calls itself")
-        more = required_arguments(module)[1:]
+        more = [name for name in required_arguments(module)[1:] if name not in self._keywords]
         self._takes_indices = len(more) == 1 and all(one.experts for one in self._layers.values())
         if more and not (self._takes_indices and self._layers):
             raise NeedsMoreInputs(f"it takes more arguments: {', '.join(more)}")
@@ -181,7 +186,7 @@ class MLXSubject:
             )
         before, key = _state(twin), current_key()
         try:
-            result = twin(*arguments)
+            result = twin(*arguments, **self._keywords)
         except NotExpressible:
             raise
         except Exception as error:  # the module's own code, which may raise anything

@@ -8,6 +8,7 @@ from blockforge.backend import mx
 from blockforge.errors import BlockforgeError
 from blockforge.nn.norm import widened
 from blockforge.spec.base import Shape
+from blockforge.spec.modulation import missing_axes
 
 
 class _Float32Step:
@@ -73,20 +74,5 @@ def aligned(name: str, array: Any, shape: Shape) -> mx.array:
         raise BlockforgeError(f"{name}= must be an mx.array, not {type(array).__name__}")
     if array.dtype == mx.complex64:
         raise BlockforgeError(f"{name}= is complex; a block takes real numbers")
-    result = array
-    if array.ndim < min(len(shape), 3) and array.shape[-1:] == shape[-1:]:
-        # The new axes go after the batch. Broadcasting would put them first, and so lay a
-        # (batch, dim) array along the tokens.
-        result = mx.expand_dims(array, tuple(range(array.ndim - 1, len(shape) - 1)))
-    if result.ndim == len(shape) and all(
-        size in (1, full) for size, full in zip(result.shape, shape, strict=True)
-    ):
-        return result
-    forms = [f"{shape[-1:]} for all tokens"]
-    if len(shape) > 2:
-        forms.append(f"{(shape[0], shape[-1])} for one vector a sample")
-    if len(shape) > 1:
-        forms.append(f"{shape} for one a token, where any axis may be 1")
-    raise BlockforgeError(
-        f"{name}= has shape {array.shape}, and x has {shape}; it must be {', or '.join(forms)}"
-    )
+    axes = missing_axes(f"{name}=", array.shape, shape)
+    return mx.expand_dims(array, axes) if axes else array

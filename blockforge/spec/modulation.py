@@ -1,11 +1,12 @@
-"""The `modulation` of a residual spec: the arrays that each call is given."""
+"""The `modulation` of a residual spec: the arrays that each call is given, and their shapes."""
 
 from collections.abc import Sequence, Set
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator
 
-from blockforge.errors import Problem, SpecError, invalid, shown, suggestion
+from blockforge.errors import BlockforgeError, Problem, SpecError, invalid, shown, suggestion
+from blockforge.spec.base import Shape
 from blockforge.spec.scalars import lower_case
 
 MODULATIONS = ("shift", "scale", "gate")
@@ -42,3 +43,26 @@ def _in_usual_order(value: Any) -> tuple[str, ...]:
 Modulation = Annotated[
     tuple[Literal["shift", "scale", "gate"], ...], BeforeValidator(_in_usual_order)
 ]
+
+
+def missing_axes(name: str, given: Shape, of_x: Shape) -> tuple[int, ...]:
+    """Where a modulation of the `given` shape needs axes of length 1, to line up with x.
+
+    Raises BlockforgeError if it does not fit x, or would make the result larger.
+    """
+    axes: tuple[int, ...] = ()
+    if len(given) < min(len(of_x), 3) and given[-1:] == of_x[-1:]:
+        # They go after the batch. Broadcasting would put them first, and so lay a (batch, dim)
+        # array along the tokens.
+        axes = tuple(range(len(given) - 1, len(of_x) - 1))
+    sizes = (*given[:-1], *[1] * len(axes), *given[-1:])
+    if len(sizes) == len(of_x) and all(a in (1, b) for a, b in zip(sizes, of_x, strict=True)):
+        return axes
+    forms = [f"{of_x[-1:]} for all tokens"]
+    if len(of_x) > 2:
+        forms.append(f"{(of_x[0], of_x[-1])} for one vector a sample")
+    if len(of_x) > 1:
+        forms.append(f"{of_x} for one a token, where any axis may be 1")
+    raise BlockforgeError(
+        f"{name} has shape {given}, and x has {of_x}; it must be {', or '.join(forms)}"
+    )

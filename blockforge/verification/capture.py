@@ -1,6 +1,6 @@
 """An input and output captured from upstream, and how far another output is from it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from math import inf
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -10,8 +10,10 @@ from numpy.typing import NDArray
 
 from blockforge.backend import dtype_name, mx
 from blockforge.errors import BlockforgeError, listed
+from blockforge.nn.modulation import aligned
 from blockforge.sources.headers import FLOATS, read_header
 from blockforge.sources.tensor_file import TensorFile
+from blockforge.spec.modulation import MODULATIONS
 
 Floats = NDArray[np.float32]
 Flags = NDArray[np.bool_]
@@ -33,6 +35,7 @@ PRECISIONS = (
 ENOUGH_VALUES = 32
 _OUTLIER_RATIO = 10
 _ROUNDINGS_OF_SUM = _ROUNDINGS_OF_NORM = 4
+_LEAST_SHOWN = 0.2  # the share of a token's values in which the branch must outweigh the rounding
 
 
 class Fit(NamedTuple):
@@ -42,6 +45,7 @@ class Fit(NamedTuple):
     rms: float
     wrong_tokens: int
     tied_tokens: int = 0  # left out, as rounding alone may have sent them to other experts
+    inexact: int = 0  # the values of a float32 capture that differ in any bit
 
 
 class Capture(NamedTuple):
@@ -50,6 +54,8 @@ class Capture(NamedTuple):
     precision: Precision
     scales: Floats  # what each error is relative to: (tokens, 1), or like y
     was_widened: bool  # stored in a wider dtype than it was computed in
+    samples: int  # the length of the input's batch axis, or 1
+    modulation: Mapping[str, Floats]  # each like x
 
     @classmethod
     def of(cls, x: mx.array, expected: Any, result_shape: tuple[int, ...]) -> Self:
@@ -69,7 +75,24 @@ class Capture(NamedTuple):
         computed = stored | _narrowest_holder(expected)
         precision = next(one for one in PRECISIONS if one.name in computed)
         y = as_rows(expected)
-        return cls(as_rows(x), y, precision, _scales(y), precision.name not in stored)
+        was_widened, samples = precision.name not in stored, len(x) if x.ndim > 2 else 1
+        return cls(as_rows(x), y, precision, _scales(y), was_widened, samples, {})
+
+    def with_modulation(self, given: Mapping[str, mx.array], shape: tuple[int, ...]) -> Self:
+        """With the arrays that went with an input of this shape."""
+        full = {name: mx.broadcast_to(aligned(name, a, shape), shape) for name, a in given.items()}
+        return self._replace(modulation={name: as_rows(array) for name, array in full.items()})
+
+    @property
+    def keywords(self) -> dict[str, mx.array]:
+        """The modulation, as a block takes it."""
+        return {name: mx.array(rows) for name, rows in self.modulation.items()}
+
+    def tokens(self, which: Any) -> Self:
+        """Only these tokens: a slice, their numbers or a flag for each."""
+        modulation = {name: rows[which] for name, rows in self.modulation.items()}
+        x, y, scales = self.x[which], self.y[which], self.scales[which]
+        return self._replace(x=x, y=y, scales=scales, samples=1, modulation=modulation)
 
     def without(self, skip: Floats, is_normed: bool) -> Self:
         """With errors relative to `y - skip`, so that a large skip connection can't hide them.
@@ -77,12 +100,19 @@ class Capture(NamedTuple):
         The sum was rounded at its own size, and a norm after it at the size of the whole token.
         That much is still allowed.
         """
+        allowed = self._rounding_of_sum(is_normed) / self.tolerance
+        return self._replace(scales=np.minimum(self.scales, _scales(self.y - skip) + allowed))
+
+    def shows_branch(self, skip: Floats, is_normed: bool) -> bool:
+        """False where `y - skip` is lost in the rounding of y, so that any FFN would fit."""
+        is_shown = np.abs(self.y - skip) > self._rounding_of_sum(is_normed)
+        return bool(is_shown.mean(axis=-1).max() >= _LEAST_SHOWN)
+
+    def _rounding_of_sum(self, is_normed: bool) -> Floats:
         size = np.abs(self.y)
         if is_normed:
             size = _ROUNDINGS_OF_NORM * (size + size.mean(axis=-1, keepdims=True))
-        rounding = _ROUNDINGS_OF_SUM * self.precision.rounding * size
-        scales = np.minimum(self.scales, _scales(self.y - skip) + rounding / self.tolerance)
-        return self._replace(scales=scales)
+        return np.float32(_ROUNDINGS_OF_SUM * self.precision.rounding) * size
 
     @property
     def tolerance(self) -> float:
@@ -96,18 +126,20 @@ class Capture(NamedTuple):
             errors: Floats = np.abs(self.difference(output)).max(axis=-1)
         return np.where(np.isnan(errors), np.float32(inf), errors)
 
-    def fit(self, output: Floats, is_tied: Callable[[Floats], Flags], most_tied: float) -> Fit:
-        """`is_tied` says which inputs are near a tie in routing; a share of them is excused."""
+    def fit(self, output: Floats, is_tied: Callable[[Self], Flags], most_tied: float) -> Fit:
+        """`is_tied` says which tokens are near a tie in routing; a share of them is excused."""
         errors = self.token_errors(output)
         if not np.isfinite(errors).all():
             return Fit(inf, inf, int((errors > self.tolerance).sum()))
         wrong = errors > self.tolerance
         counted = np.ones(len(errors), bool)
-        if 0 < wrong.sum() <= most_tied * len(errors) and is_tied(self.x[wrong]).all():
+        if 0 < wrong.sum() <= most_tied * len(errors) and is_tied(self.tokens(wrong)).all():
             counted = ~wrong
         squares = np.square(self.difference(output)[counted], dtype=np.float64)
         rms = float(np.sqrt(squares.mean()))
-        return Fit(float(errors[counted].max()), rms, int(wrong.sum()), int((~counted).sum()))
+        inexact = int((output != self.y)[counted].sum()) if self.precision.name == "float32" else 0
+        error, tied = float(errors[counted].max()), int((~counted).sum())
+        return Fit(error, rms, int(wrong.sum()), tied, inexact)
 
     def sample(self, output: Floats, count: int, expecting: Floats | None = None) -> Self:
         """A few tokens: half spread evenly, half those where `output` is most wrong.
@@ -119,11 +151,11 @@ class Capture(NamedTuple):
             return whole
         spread = np.linspace(0, len(self.x) - 1, count - count // 2).astype(int)
         rows = np.union1d(spread, np.argsort(self.token_errors(output))[-(count // 2) :])
-        return self._replace(x=self.x[rows], y=whole.y[rows], scales=self.scales[rows])
+        return whole.tokens(rows)
 
 
-def read_capture(path: Path) -> tuple[mx.array, mx.array]:
-    """The tensors `input` and `output` of a safetensors file."""
+def read_capture(path: Path) -> tuple[mx.array, mx.array, dict[str, mx.array]]:
+    """A safetensors file's `input` and `output`, and any of `shift`, `scale` and `gate`."""
     header = read_header(path)
     for name in ("input", "output"):
         if name not in header.entries:
@@ -132,7 +164,8 @@ def read_capture(path: Path) -> tuple[mx.array, mx.array]:
         if (dtype := header.entries[name].dtype) not in FLOATS:
             raise BlockforgeError(f"{path}: `{name}` is {dtype}; capture in float32")
     file = TensorFile(header)
-    return file["input"], file["output"]
+    modulation = {name: file[name] for name in MODULATIONS if name in header.entries}
+    return file["input"], file["output"], modulation
 
 
 def as_rows(array: mx.array) -> Floats:

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 
 from blockforge.spec import MoESpec, Spec
+from blockforge.verification.branch_factors import BranchFactors
 from blockforge.verification.capture import PRECISIONS, Capture, Fit, Floats
+from blockforge.verification.modulation_slips import PLAIN_SCALE
 from blockforge.verification.report import rounded
 from blockforge.verification.search import Finding
 from blockforge.verification.variants import SWAPPED, Variant
@@ -19,6 +21,8 @@ def on_matches(findings: list[Finding], capture: Capture, is_close: bool) -> Ite
         yield "if gate and up come from one fused tensor, its halves are reversed"
     if any(variant.orders for variant, _ in findings):
         yield "the layouts phi3 (gate first), up-first and interleaved read a fused tensor"
+    if any(PLAIN_SCALE in variant.modulation_slips for variant, _ in findings):
+        yield "the block adds 1 to its scale, and upstream's has it already: pass scale - 1"
     if len(findings) > 1:
         yield _cannot_tell(capture, "these changes apart")
 
@@ -35,6 +39,24 @@ def on_pass(lookalikes: list[Variant], capture: Capture, fit: Fit) -> Iterator[s
         # One other eps stands for all of them.
         names = {re.sub(r"(\w+\.eps): \S+", r"another \1", str(one)): 0 for one in lookalikes}
         yield _cannot_tell(capture, f"this block from one with {', or '.join(names)}")
+
+
+def on_lost_branch(capture: Capture) -> str:
+    advice = "" if capture.precision.name == "float32" else "in float32, and "
+    return (
+        "the capture proves nothing about the FFN: what it adds is lost in the rounding of the "
+        f"skip connection; capture {advice}with a smaller input, or a larger gate or layer scale"
+    )
+
+
+def on_branch_factors(factors: BranchFactors) -> str:
+    cause = (
+        ", for each sample: a gate is missing or differs"
+        if factors.is_per_sample
+        else ": a layer scale, a gate or the weight of a norm after the FFN is missing or differs"
+    )
+    size = rounded(factors.typical)
+    return f"upstream's branch is this one's times a factor for each channel, about {size}{cause}"
 
 
 def _cannot_tell(capture: Capture, what: str) -> str:

@@ -18,10 +18,12 @@ from blockforge.nn import routing
 from blockforge.nn.block import Block
 from blockforge.nn.formula import ActivationStep, FFNFormula
 from blockforge.nn.norm import Norm
+from blockforge.nn.residual import Residual
 from blockforge.plain_mlx import primitives
 from blockforge.sources.arranging import fused, unfused
-from blockforge.spec import DenseSpec, MoESpec, ResidualSpec
-from blockforge.verification.capture import Flags, Floats, Precision, as_rows
+from blockforge.spec import DenseSpec, MoESpec
+from blockforge.verification.capture import Capture, Flags, Floats, as_rows
+from blockforge.verification.modulation_slips import with_slips
 from blockforge.verification.variants import Order, Variant, dense_parts
 
 _CHUNK_TOKENS = 256
@@ -42,25 +44,34 @@ class VariantRunner:
         kept = max(3, _KEPT_PRODUCT_FLOATS // (8 * max(map(sum, sizes))))
         self._remembered = lru_cache(kept)(self._product_of_bytes)
 
-    def run(self, variant: Variant, x: Floats) -> Floats:
-        block = self._assemble(variant)
-        call = block["ffn"] if variant.ffn_alone else block
-        chunks = [x[start : start + _CHUNK_TOKENS] for start in range(0, len(x), _CHUNK_TOKENS)]
+    def run(self, variant: Variant, capture: Capture) -> Floats:
+        """The variant's output for the capture's input."""
+        block, x = self._assemble(variant), capture.x
+
+        def call(chunk: Capture) -> Any:
+            if variant.ffn_alone:
+                return block["ffn"](mx.array(chunk.x))
+            return block(mx.array(chunk.x), **with_slips(chunk.keywords, variant.modulation_slips))
+
+        starts = range(0, len(x), _CHUNK_TOKENS)
+        chunks = [capture.tokens(slice(start, start + _CHUNK_TOKENS)) for start in starts]
         with np.errstate(all="ignore"):  # a wrong variant may overflow
-            y = np.concatenate([as_rows(call(mx.array(chunk))) for chunk in chunks])
+            y = np.concatenate([as_rows(call(chunk)) for chunk in chunks])
             return y + np.float32(variant.skip) * x if variant.skip else y
 
-    def is_tied(self, variant: Variant, precision: Precision, x: Floats) -> Flags:
+    def is_tied(self, variant: Variant, capture: Capture) -> Flags:
         """Which tokens could go to other experts if their logits were rounded another way."""
         if not isinstance(moe := variant.spec.ffn_spec, MoESpec):
-            return np.zeros(len(x), bool)
-        block, inputs = self._assemble(variant), mx.array(x)
-        if isinstance(variant.spec, ResidualSpec):
-            if variant.spec.placement in ("pre", "sandwich") and not variant.ffn_alone:
-                inputs = block["norm"](inputs)
+            return np.zeros(len(capture.x), bool)
+        block, inputs = self._assemble(variant), mx.array(capture.x)
+        if isinstance(block, Residual):
+            if not variant.ffn_alone:
+                given = with_slips(capture.keywords, variant.modulation_slips)
+                inputs = block.ffn_input(inputs, given.get("shift"), given.get("scale"))
             block = block["ffn"]
         logits, bias = block["router"](inputs), block["router"].get("selection_bias")
-        slack = 2 * precision.rounding * mx.maximum(mx.abs(logits).max(-1, keepdims=True), 1)
+        largest = mx.maximum(mx.abs(logits).max(-1, keepdims=True), 1)
+        slack = 2 * capture.precision.rounding * largest
         signs = np.random.default_rng(0).choice([-1, 1], (_TIE_DRAWS, 1, moe.num_experts))
         chosen = mx.sort(routing.choose(moe, logits + slack * mx.array(signs), bias)[0], axis=-1)
         return np.asarray((chosen != chosen[0]).any(axis=(0, -1)))

@@ -28,6 +28,7 @@ _PAIR_WEIGHTS, _FEWEST_PAIRS, _MOST_PAIRS = 2**32, 40, 500
 # The share of tokens that a tie in routing may excuse. A probe is chosen for its wrong ones.
 MOST_TIED, _MOST_TIED_IN_PROBE = 0.25, 0.75
 _FLOAT32_NOISE = 1e-6
+_FEWEST_INEXACT = 12  # fewer values than this may round another way by chance
 _NEWTON_STEPS = 8
 _OTHER_SIZES = np.array([1e-4, 1e3])
 _ADDED_LIMITS = ((ADDED_CLAMP,), (RELU6,))
@@ -40,9 +41,14 @@ class Finding(NamedTuple):
     fit: Fit
 
 
-def clearly_better(fit: Fit, than: Fit) -> bool:
-    """By more than rounding can explain."""
-    return than.rms > max(3 * fit.rms, _FLOAT32_NOISE)
+def clearly_better(fit: Fit, than: Fit, fewest_inexact: int = _FEWEST_INEXACT) -> bool:
+    """By more than rounding can explain.
+
+    Under a tiny gate or layer scale, a slip changes only the last bit of some sums, and the right
+    block gives nearly all of them exactly.
+    """
+    is_more_exact = than.inexact >= max(9 * fit.inexact, fewest_inexact)
+    return is_more_exact or than.rms > max(3 * fit.rms, _FLOAT32_NOISE)
 
 
 class Search:
@@ -79,7 +85,7 @@ class Search:
 
     def better(self) -> list[Finding]:
         """For a block that passes: the variants that fit clearly better still."""
-        found = [one for one in self._singles if clearly_better(one.fit, self._base.fit)]
+        found = [one for one in self._singles if clearly_better(one.fit, self._base.fit, 1)]
         if not found or self._capture.y.size < ENOUGH_VALUES:
             return []
         base = self._finding(self._runner.base, self._capture)
@@ -100,14 +106,18 @@ class Search:
     def _is_another_function(self, variant: Variant) -> bool:
         """Whether the variant differs from the block on this input, or on a far smaller or larger.
 
-        Only small inputs show a norm's eps, and only large ones a clamp.
+        Only small inputs show a norm's eps, and only large ones a clamp. Under a tiny gate or layer
+        scale, only the FFNs by themselves may show that they differ.
         """
         base, x = self._runner.base, self._probe.x
         # Most blocks have no clamp, and a pass need not remark on that every time.
         sizes = [1.0] if variant.changes in _ADDED_LIMITS else [1.0, *_OTHER_SIZES / _rms(x)]
-        for size in sizes:
-            scaled = x * np.float32(size)
-            ours, theirs = (self._runner.run(one, scaled) for one in (base, variant))
+        trials = [(size, [base, variant]) for size in sizes]
+        if isinstance(base.spec, ResidualSpec):
+            trials.append((1 / _rms(x), [one._replace(ffn_alone=True) for one in (base, variant)]))
+        for size, pair in trials:
+            scaled = self._probe._replace(x=x * np.float32(size))
+            ours, theirs = (self._runner.run(one, scaled) for one in pair)
             if np.abs(ours - theirs).max() > _FLOAT32_NOISE * np.abs(ours).max():
                 return True
         return False
@@ -146,12 +156,11 @@ class Search:
         return [one for one in passing if not clearly_better(passing[0].fit, one.fit)]
 
     def _finding(self, variant: Variant, capture: Capture) -> Finding:
-        return Finding(variant, self._fit(variant, capture, self._runner.run(variant, capture.x)))
+        return Finding(variant, self._fit(variant, capture, self._runner.run(variant, capture)))
 
     def _fit(self, variant: Variant, capture: Capture, output: Floats) -> Fit:
         most_tied = MOST_TIED if capture is self._capture else _MOST_TIED_IN_PROBE
-        is_tied = partial(self._runner.is_tied, variant, capture.precision)
-        return capture.fit(output, is_tied, most_tied)
+        return capture.fit(output, partial(self._runner.is_tied, variant), most_tied)
 
     def _rescaled(self, variant: Variant) -> Iterator[Variant]:
         """A scale can be any number, so it is solved for."""
@@ -170,7 +179,7 @@ class Search:
         for _ in range(_NEWTON_STEPS):
             if len(points := at(scale) + at(scale * 1.02)) < 2:
                 return
-            here, further = (self._runner.run(one, probe.x).astype(float) for one in points)
+            here, further = (self._runner.run(one, probe).astype(float) for one in points)
             with np.errstate(all="ignore"):
                 slope = (further - here) / (scale * 0.02)
                 steps = (slope * (probe.y - here)).sum(-1) / (slope * slope).sum(-1)

@@ -8,6 +8,7 @@ from blockforge.activations import ACTIVATIONS
 from blockforge.errors import SpecError
 from blockforge.spec import DenseSpec, GatedSpec, MoESpec, NormSpec, ResidualSpec, Spec
 from blockforge.spec.moe import SCORES
+from blockforge.verification.modulation_slips import slips_for
 
 ADDED_CLAMP = "clamp: 7"
 ADDED_SUM_EPS = "renormalize_eps: 1e-06"
@@ -44,6 +45,7 @@ class Variant(NamedTuple):
     norms_swapped: bool = False
     ffn_alone: bool = False
     skip: int = 0  # how many times the input is added to the output, beyond what the spec does
+    modulation_slips: tuple[str, ...] = ()
 
     def __str__(self) -> str:
         return " and ".join(self.changes)
@@ -99,6 +101,7 @@ def neighbours(variant: Variant) -> Iterator[Variant]:
         yield from _routing(variant, variant.spec.ffn_spec)
     if isinstance(variant.spec, ResidualSpec):
         yield from _norms(variant, variant.spec)
+        yield from _modulations(variant)
     if variant.spec.dim == variant.spec.dim_out and not (variant.skip or variant.ffn_alone):
         yield from _skips(variant)
 
@@ -206,6 +209,13 @@ def _norms(variant: Variant, spec: ResidualSpec) -> Iterator[Variant]:
         yield from variant.restated(f"placement: {placement}", placement=placement)
     if spec.placement == "sandwich" and norm.affine and not variant.norms_swapped:
         yield variant.changed("norm and out_norm swapped", norms_swapped=True)
+
+
+def _modulations(variant: Variant) -> Iterator[Variant]:
+    yield from variant.restated("layer_scale: false", layer_scale=False)
+    for text in slips_for(variant.spec.modulation_names):
+        if text not in variant.modulation_slips:
+            yield variant.changed(text, modulation_slips=(*variant.modulation_slips, text))
 
 
 def _skips(variant: Variant) -> Iterator[Variant]:

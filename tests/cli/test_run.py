@@ -4,6 +4,7 @@ import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
+import mlx.core as mx
 import numpy as np
 import pytest
 from cli.support import cli, cli_process
@@ -197,3 +198,49 @@ def test_peak_memory_is_its_own_where_the_kernel_tells(tmp_path):
     assert peak_memory(tmp_path) > 2**20
     write(tmp_path, "VmPeak:\t 9 kB\nVmHWM:\t 3 kB\n", "proc/self/status")
     assert peak_memory(tmp_path) == 3072
+
+
+MODULATED = (
+    f"type: residual, dim: 8, ffn: {SPEC}, norm: {{type: rms, eps: 1e-6}}, "
+    "modulation: [shift, scale, gate]"
+)
+
+
+def test_a_modulation_comes_from_files():
+    random, block = np.random.default_rng(0), bf.build(MODULATED).eval()
+    shapes = {"input": (3, 3, 8), "shift": (8,), "scale": (3, 8), "gate": (3, 3, 8)}
+    arrays = {name: random.standard_normal(shape, np.float32) for name, shape in shapes.items()}
+    for name, array in arrays.items():
+        np.save(name, array)
+    bf.save(block, "w.safetensors")
+    files = [part for name in arrays for part in (f"--{name}", f"{name}.npy")]
+    status, out, err = cli("run", MODULATED, "--weights", "w.safetensors", *files, "--output", "y")
+    assert (status, err) == (0, "") and "(3, 1, 8), scale.npy" in out
+    x, shift, scale, gate = map(mx.array, arrays.values())
+    expected = x + gate * block.ffn(block.norm(x) * (1 + scale[:, None]) + shift)
+    np.testing.assert_allclose(np.load("y"), np.array(expected), atol=1e-5)
+
+
+def test_a_modulation_without_files_is_seeded():
+    assert cli("run", MODULATED, "--output", "a").out.count("(1, 1, 8), seed 0") == 3
+    cli("run", MODULATED, "--output", "b")
+    cli("run", MODULATED.partition(", modulation")[0], "--output", "c")
+    a, b, c = map(np.load, "abc")
+    assert np.array_equal(a, b) and not np.allclose(a, c)
+    np.save("x.npy", a)
+    result = cli("run", MODULATED, "--input", "x.npy", "--gate", "x.npy")
+    assert result.status == 0 and "random where no file gives it: --shift, --scale" in result.err
+
+
+@pytest.mark.parametrize(
+    ("spec", "more", "cause"),
+    [
+        (SPEC, [], "--gate needs a spec whose `modulation` lists gate"),
+        (MODULATED, [], "--gate has shape (16, 8), and x has (1, 16, 8)"),
+        (MODULATED, ["--output", "m.npy"], "it is the input"),
+    ],
+)
+def test_a_modulation_file_that_cannot_be_used(spec, more, cause):
+    np.save("m.npy", np.ones((16, 8)))
+    result = cli("run", spec, "--dim", 8, "--gate", "m.npy", *more)
+    assert result.status and cause in result.err

@@ -7,6 +7,7 @@ from families.upstream import layers_in, randomized, tiny_config, tiny_model
 from nn.support import assert_close
 from torch import nn
 from torch.nn import functional as F
+from transformers.models.dinov2.modeling_dinov2 import Dinov2Config, Dinov2Layer
 
 import blockforge as bf
 from blockforge.activations import ACTIVATIONS
@@ -179,3 +180,28 @@ def test_a_last_projection_in_float32_stays_so():
 def test_what_is_refused(make, cause):
     with pytest.raises(bf.BlockforgeError, match=cause):
         bf.from_torch(make())
+
+
+def test_dinov2s_layer_scale_is_kept_with_its_values():
+    layer = Dinov2Layer(Dinov2Config(hidden_size=8, num_attention_heads=2, layer_norm_eps=1e-6))
+    half = Written(
+        lambda m, x: x + m.scale(m.mlp(m.norm(x))),
+        norm=layer.norm2,
+        mlp=layer.mlp,
+        scale=layer.layer_scale2,
+    )
+    assert bf.from_torch(half).layer_scale.weight.tolist() == [1] * 8
+    block = bf.from_torch(randomized(half))
+    assert block.layer_scale.weight.tolist() == layer.layer_scale2.lambda1.tolist()
+    assert_same(block, half)
+
+
+def test_a_layer_scale_is_not_taken_for_the_weight_of_the_norm_beside_it():
+    parts = {"norm": nn.RMSNorm(8, 1e-6), "out_norm": nn.RMSNorm(8, 1e-6)}
+    parts |= {
+        "a": nn.Linear(8, 12),
+        "b": nn.Linear(12, 8),
+        "scale": nn.ParameterList([torch.rand(8)]),
+    }
+    module = Written(lambda m, x: x + m.scale[0] * m.out_norm(m.b(m.a(m.norm(x)).relu())), **parts)
+    assert bf.from_torch(module).layer_scale.weight.tolist() == module.scale[0].tolist()

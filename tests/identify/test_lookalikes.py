@@ -76,6 +76,10 @@ def residual(forward, **parts):
     return Module(forward, ffn=gated(), **parts)
 
 
+def layer_scaled(change=same):
+    return residual(lambda m, x: x + change(m.gamma) * m.ffn(rms(x)), gamma=vector(DIM, 1))
+
+
 def softmax_top2(m, logits):
     return logits.softmax(-1).topk(2)
 
@@ -442,6 +446,16 @@ REFUSED = {
         lambda: residual(lambda m, x: x + m.ffn(rms(x.unflatten(-1, (2, -1))).flatten(-2))),
         BEFORE,
     ),
+    "one plus a layer scale": (lambda: layer_scaled(lambda gamma: 1 + gamma), AFTER),
+    "a layer scale on the skip connection": (
+        lambda: residual(lambda m, x: m.gamma * x + m.ffn(rms(x)), gamma=vector(DIM, 1)),
+        AFTER,
+    ),
+    "the size of a layer scale": (lambda: layer_scaled(torch.abs), "values of its layer scale"),
+    "a floor on a layer scale": (
+        lambda: layer_scaled(lambda gamma: gamma.sign() * gamma.abs().clamp(min=1e-4)),
+        "values of its layer scale",
+    ),
     "two norms with different eps": (
         lambda: residual(lambda m, x: x + rms(m.ffn(rms(x, 1e-6)), 1e-8)),
         "two norms are not of one kind",
@@ -631,6 +645,35 @@ KEPT = {
     "an eps of 1.05e-5": (
         lambda: residual(lambda m, x: x + m.ffn(rms(x, 1.05e-5))),
         {"norm.affine": False, "norm.eps": 1.05e-5},
+    ),
+    "a layer scale of one": (layer_scaled, {"layer_scale": True, "norm.affine": False}),
+    "a tiny layer scale, as a row, and a half": (
+        lambda: residual(
+            lambda m, x: x + 0.5 * m.gamma * m.ffn(m.norm(x)),
+            gamma=nn.Parameter(1e-5 * torch.randn(1, DIM)),
+            norm=nn.LayerNorm(DIM),
+        ),
+        {"layer_scale": True, "scale": 0.5, "norm.bias": True},
+    ),
+    "a layer scale before the last norm": (
+        lambda: residual(
+            lambda m, x: m.norm(x + m.gamma * m.ffn(x)),
+            gamma=nn.Parameter(torch.randn(DIM)),
+            norm=nn.LayerNorm(DIM),
+        ),
+        {"layer_scale": True, "placement": "post"},
+    ),
+    "a layer scale after a norm of the branch": (
+        lambda: residual(
+            lambda m, x: x + m.gamma * m.norm(m.ffn(x)),
+            gamma=nn.Parameter(torch.randn(DIM)),
+            norm=nn.LayerNorm(DIM),
+        ),
+        {"layer_scale": True, "placement": "output"},
+    ),
+    "a layer scale after norms that have no weights": (
+        lambda: residual(lambda m, x: x + m.gamma * rms(m.ffn(rms(x))), gamma=vector(DIM, 0.1)),
+        {"layer_scale": True, "placement": "sandwich", "norm.affine": False},
     ),
     "a branch times 1.0005": (
         lambda: residual(lambda m, x: x + 1.0005 * m.ffn(rms(x))),

@@ -34,6 +34,7 @@ MOE = {
 }
 SHARED = MOE | {"shared": GATED | {"inner_dim": 12}, "shared_gate": True, "selection_bias": True}
 RESIDUAL = {"type": "residual", "norm": {"type": "layer", "eps": 1e-5}, "placement": "sandwich"}
+MODULATION = ["shift", "scale", "gate"]
 WIDE = GATED | {"dim": 32, "inner_dim": 128}
 LARGE = GATED | {"dim": 256, "inner_dim": 2048, "bias": False}
 MIXED = {"group_size": 32, "overrides": {"up_proj": False, "down_proj": {"bits": 3}}}
@@ -48,6 +49,7 @@ SPECS = {
     "moe": MOE,
     "plain experts": MOE | {"expert": PLAIN, "weight_on": "input"},
     "residual moe with a shared FFN": RESIDUAL | {"ffn": SHARED},
+    "modulated": RESIDUAL | {"ffn": SHARED, "layer_scale": True, "modulation": MODULATION},
     "mixed packings": WIDE | {"quantization": MIXED},
     "mixed moe": SHARED | {"expert": WIDE, "shared": WIDE, "quantization": MIXED},
     "affine": WIDE | {"quantization": {"group_size": 32}},
@@ -90,12 +92,14 @@ def assert_close(got, want, what="output", tolerance=1e-5):
 def output_and_gradients(block, x):
     def loss(arguments):
         block.update(arguments["weights"])
-        y = block(arguments["x"])
+        y = block(arguments["x"], **arguments["modulation"])
         return mx.sin(y).sum(), y
 
     mx.random.seed(2)
     trainable = block.trainable_parameters()
-    (_, y), gradients = mx.value_and_grad(loss)({"x": x, "weights": trainable})
+    modulation = {name: mx.random.normal(x[:, 0].shape) for name in block.spec.modulation_names}
+    arguments = {"x": x, "weights": trainable, "modulation": modulation}
+    (_, y), gradients = mx.value_and_grad(loss)(arguments)
     block.update(trainable)
     mx.eval(y, gradients)
     return dict(tree_flatten(gradients)) | {"y": y}
