@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=../blockforge.schema.json
-# The transformer of ERNIE-Image. The timestep modulates its norm, so the spec is the bare FFN.
+# The bare FFN of ERNIE-Image; examples/modulated-ernie.yaml adds the norm and the modulation.
 # For the ERNIE 4.5 and 3.0 language models, see `blockforge presets ernie`.
 name: ernie-image
 num_layers: 36

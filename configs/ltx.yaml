@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=../blockforge.schema.json
 # LTX-2, with a video and an audio stream in each layer. Pick one with --key video_ffn or audio_ffn.
-# The timestep modulates their norms, so the specs are the bare FFNs.
+# These are the bare FFNs; examples/modulated-ltx.yaml adds the norm and the timestep's modulation.
 name: ltx-2
 num_layers: 48
 video_ffn:

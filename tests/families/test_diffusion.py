@@ -2,6 +2,7 @@
 
 import json
 import re
+from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
@@ -162,6 +163,8 @@ def test_without_a_config_hunyuan_dits_norm_is_not_guessed(tmp_path):
     block = bf.build(spec_of(config_of(model := cases.HUNYUAN_DIT.model()), residual=True))
     with pytest.raises(bf.BlockforgeError, match=r"cannot tell.*1\.norm3"):
         bf.load_weights(block, write(tmp_path, model.state_dict()), "blocks.1.ff")
+    bf.load_weights(block, tmp_path, "blocks.1.ff", key_map={"norm": "blocks.1.norm3"})
+    assert_same_half(block, observe(model, cases.HUNYUAN_DIT.halves[None], cases.HUNYUAN_DIT.run))
 
 
 def test_wans_own_config(tmp_path):
@@ -291,6 +294,21 @@ def test_refusals_name_the_cause(family, fields, stack, cause):
 )
 def test_a_stacks_other_name(family, name, other):
     assert choose_layer({"_class_name": family}, 0, other).stack.name == name
+
+
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [
+        ("ltx", {"_class_name": cases.LTX2.family}),
+        (
+            "ernie",
+            {"_class_name": cases.ERNIE.family, "hidden_size": 4096, "ffn_hidden_size": 12288},
+        ),
+    ],
+)
+def test_the_shipped_examples_are_the_released_models_blocks(name, config):
+    example = Path(__file__).parents[2] / f"configs/examples/modulated-{name}.yaml"
+    assert bf.load_spec(example) == spec_of(config, residual=True)
 
 
 def test_sd3s_last_layer_has_no_ffn_for_the_text():
