@@ -1,58 +1,70 @@
-"""A PEFT adapter beside a model's weights, which transformers would apply and we cannot."""
+"""Which of a folder's files are an adapter's."""
 
-import re
-from typing import Any, NamedTuple
+from typing import Any
 
+from blockforge.errors import BlockforgeError, listed
 from blockforge.sources.folders import Folder
-from blockforge.sources.model_config import read_json
+from blockforge.sources.headers import CONVERT_PICKLE
+from blockforge.sources.model_config import ModelConfig, is_config_name, read_json
 
-ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 ADAPTER_CONFIG = "adapter_config.json"
 
-# Layers that are no part of an FFN: attention's projections, embeddings and heads.
-_OUTSIDE_FFN = re.compile(
-    r"(^|\.)("
-    r"([qkvo]|qkv|out|q_[ab]|kv_b)_proj|kv_a_proj_with_mqa|[qkvo]|w[qkv]|W?qkv|[qkv]_lin|to_[qkv]"
-    r"|(query|key|value)(_proj)?|query_key_value|c_attn|to_out\.0"
-    r"|(attn|self_attn|attention|self_attention)\.(c_proj|proj|wo|dense|output\.dense)"
-    r"|embed_tokens|word_embeddings|wte|lm_head|score|classifier|pre_classifier|pooler"
-    r")$"
-)
-_IN_ATTENTION = re.compile(r"(attn\d*|attention)\.", re.IGNORECASE)
+_PEFT = "adapter_model.safetensors"
+_MLX_LM = "adapters.safetensors"  # snapshots have the step's number in front
+_DIFFUSERS = "pytorch_lora_weights.safetensors"
+_PICKLES = {"adapter_model.bin": _PEFT, "pytorch_lora_weights.bin": _DIFFUSERS}
 
 
-class Adapter(NamedTuple):
-    layers: list[str] | None  # the ends of the paths of those it changes; None if it may be any
-
-    @property
-    def may_change_ffn(self) -> bool:
-        return self.layers is None or not all(map(_OUTSIDE_FFN.search, self.layers))
-
-    def may_change(self, tensor: str) -> bool:
-        # transformers renames some of attention's layers as it loads, so all of them count.
-        if self.layers is None or _IN_ATTENTION.search(tensor):
-            return True
-        return any(f".{layer}." in f".{tensor}" for layer in self.layers)
+def is_adapter_file(folder: Folder, name: str) -> bool:
+    is_named_so = name in (_PEFT, *_PICKLES) or name.endswith(_MLX_LM)
+    return is_named_so and ADAPTER_CONFIG in folder.names
 
 
-def find_adapter(folder: Folder) -> Adapter | None:
-    """The folder's PEFT adapter. mlx-lm's own kind doesn't count: it is used only on request."""
+def is_mlx_lms(config: dict[str, Any]) -> bool:
+    return "peft_type" not in config and ("lora_parameters" in config or "fine_tune_type" in config)
+
+
+def has_peft_tensors(folder: Folder) -> bool:
+    return _PEFT in folder.names or "adapter_model.bin" in folder.names
+
+
+def has_peft_adapter(folder: Folder) -> bool:
+    """mlx-lm's kind doesn't count: it is used only on request."""
     if ADAPTER_CONFIG not in folder.names:
+        return False
+    return has_peft_tensors(folder) or "peft_type" in read_json(folder.fetch(ADAPTER_CONFIG))
+
+
+def adapter_config(folder: Folder, name: str = ADAPTER_CONFIG) -> ModelConfig | None:
+    if name not in folder.names:
         return None
-    config = read_json(folder.fetch(ADAPTER_CONFIG))
-    is_peft = "peft_type" in config or any(name in folder.names for name in ADAPTER_FILES)
-    return Adapter(_changed_layers(config)) if is_peft else None
+    return ModelConfig(folder.label_of(name), read_json(folder.fetch(name)))
 
 
-def _changed_layers(config: dict[str, Any]) -> list[str] | None:
-    """None unless it is a LoRA that lists its layers. Text in place of a list is a pattern."""
-    targets, replaced = config.get("target_modules"), config.get("modules_to_save") or []
-    is_plain_lora = (
-        config.get("peft_type") == "LORA"
-        and config.get("bias") != "all"
-        and not config.get("target_parameters")
-        and not config.get("layer_replication")
-    )
-    if is_plain_lora and isinstance(targets, list) and isinstance(replaced, list):
-        return [str(layer) for layer in targets + replaced]
-    return None
+def adapter_file(folder: Folder, chosen: str | None, config: ModelConfig | None) -> str | None:
+    """The file with the adapter's tensors. None if there is a config alone."""
+    if chosen:
+        return None if is_config_name(chosen) else chosen
+    usual = [_PEFT, _MLX_LM] if config else [_DIFFUSERS, _PEFT, _MLX_LM]
+    if config and is_mlx_lms(config.data):
+        usual.reverse()
+    if found := [name for name in usual if name in folder.names]:
+        return found[0]
+    for pickle, converted in _PICKLES.items():
+        if pickle in folder.names:
+            advice = CONVERT_PICKLE.replace("model.safetensors", converted)
+            raise BlockforgeError(f"{folder.label_of(pickle)} is a pickle. {advice}")
+    if config:
+        return None
+    files = sorted(name for name in folder.names if name.endswith(".safetensors"))
+    if len(files) > 1:
+        raise BlockforgeError(
+            f"{folder.label} has no {ADAPTER_CONFIG}, and several files ({listed(files)}); "
+            f"name the adapter's, as in {folder.label_of(files[0])}"
+        )
+    if not files:
+        raise BlockforgeError(
+            f"{folder.label} holds no adapter: it has neither {ADAPTER_CONFIG} nor a "
+            f".safetensors file{folder.why_incomplete}"
+        )
+    return files[0]

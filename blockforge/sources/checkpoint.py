@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
 from blockforge.errors import BlockforgeError, listed, shown
-from blockforge.sources.adapters import ADAPTER_CONFIG, ADAPTER_FILES, Adapter, find_adapter
+from blockforge.sources.adapters import is_adapter_file
 from blockforge.sources.folders import Folder, ModelSource, find_folder
 from blockforge.sources.headers import CONVERT_PICKLE, Entry, Header, LocalHeader
 from blockforge.sources.model_config import (
@@ -41,9 +41,11 @@ class Checkpoint(Tensors):
 
     folder: Folder
 
-    def __init__(self, source: ModelSource | Folder) -> None:
+    def __init__(self, source: ModelSource | Folder, file: str | None = None) -> None:
+        """`file` is the one to read in the folder, as if the user had named it."""
         self.folder = source if isinstance(source, Folder) else find_folder(source)
-        self.label = self.folder.label_of(self.folder.chosen)
+        self._chosen = file or self.folder.chosen
+        self.label = self.folder.label_of(self._chosen)
         self._unlisted: dict[str, list[str]] = {}
 
     @cached_property
@@ -84,8 +86,6 @@ class Checkpoint(Tensors):
         return None
 
     def _file_with(self, names: Sequence[str]) -> "TensorFile":
-        if self._adapter and (changed := list(filter(self._adapter.may_change, names))):
-            raise self._unmerged_adapter(listed(changed), self._files)
         header = self.folder.local_header(self._existing_file_of(names[0]))
         self._header_with(names[0])  # refuses a stale index
         return self._tensor_file(header)
@@ -131,7 +131,7 @@ class Checkpoint(Tensors):
     @cached_property
     def _chosen_weights(self) -> str | None:
         """The weights file or index that the user named."""
-        chosen = self.folder.chosen
+        chosen = self._chosen
         return chosen if chosen and not is_config_name(chosen) else None
 
     @cached_property
@@ -140,31 +140,12 @@ class Checkpoint(Tensors):
         return self._chosen_weights or _configured_weights(self.folder, self.config)
 
     @cached_property
-    def _adapter(self) -> Adapter | None:
-        return None if self._chosen_weights else find_adapter(self.folder)
-
-    @cached_property
     def _files(self) -> list[str]:
         """One index, or else the safetensors files."""
         files = [self._named_file] if self._named_file else _weight_files(self.folder)
-        if self._adapter and (self._adapter.may_change_ffn or not files):
-            raise self._unmerged_adapter("its FFNs", files)
         if not files:
             raise _no_weights(self.folder)
         return files
-
-    def _unmerged_adapter(self, what: str, files: list[str]) -> BlockforgeError:
-        merge = "Merge it with PEFT's merge_and_unload() and save the model to a new folder"
-        if not files:
-            return BlockforgeError(
-                f"{self.folder.label} holds a PEFT adapter, and no base weights in safetensors. "
-                f"{merge}{self.folder.why_incomplete}"
-            )
-        return BlockforgeError(
-            f"{self.folder.label} holds a PEFT adapter ({ADAPTER_CONFIG}) that may change "
-            f"{what}, and adapters are not applied here. {merge}; or, for the weights without "
-            f"the adapter, name {self.folder.label_of(files[0])}"
-        )
 
     @cached_property
     def _file_of(self) -> dict[str, str]:
@@ -249,9 +230,8 @@ def _weight_files(folder: Folder) -> list[str]:
 
 def _candidates(folder: Folder) -> list[str]:
     """The files that may be weights: not hidden, not in a subfolder and not an adapter."""
-    adapter = ADAPTER_FILES if ADAPTER_CONFIG in folder.names else ()
     visible = (name for name in folder.names if "/" not in name and name[0] != ".")
-    return sorted(name for name in visible if name not in adapter)
+    return sorted(name for name in visible if not is_adapter_file(folder, name))
 
 
 def _no_weights(folder: Folder) -> BlockforgeError:
