@@ -11,7 +11,7 @@ from blockforge.backend import mx, nn
 from blockforge.cpu import choice
 from blockforge.cpu.choice import KERNEL_LAYERS, outer_input
 from blockforge.plain_mlx import parts
-from blockforge.plain_mlx.parts import in_parts, in_recomputed_parts, parts_of, rows_for
+from blockforge.plain_mlx.parts import in_parts, in_recomputed_parts, parts_of, recomputed, rows_for
 from blockforge.plain_mlx.primitives import run_formula
 from blockforge.plain_mlx.tracing import in_transform
 
@@ -111,8 +111,11 @@ def run_widened(step: Callable[..., mx.array], x: mx.array, *others: mx.array) -
     # Parts are evaluated as they come. In a worker thread, which can't see whether its caller is
     # inside `mx.grad`, that would cut the gradient.
     is_worker = current_thread() is not main_thread()
-    if slices is None or is_worker or in_transform() or _dry_run.get() is not None:
+    if slices is None or is_worker or _dry_run.get() is not None:
         return step(x, *others)
+    if in_transform():
+        # A kernel call keeps the steps before it in memory, so a second run would only add some.
+        return step(x, *others) if choice.kernels_are_on() else recomputed(step, x, *others)
     return in_parts(
         lambda rows, part: step(rows, *(rows_for(part, one, x.shape) for one in others)), x, slices
     )

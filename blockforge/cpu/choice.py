@@ -47,11 +47,7 @@ def kernel_call(
         return TOO_SMALL
     if formula.opaque_step:
         return f"the kernels can't run {formula.opaque_step}"
-    if mx.default_device() != mx.cpu:
-        return "MLX's default device is not the CPU"
-    if os.environ.get("BLOCKFORGE_KERNELS") == "0":
-        return "BLOCKFORGE_KERNELS is 0"
-    if isinstance(kernels := _load_kernels(), str):
+    if isinstance(kernels := _enabled_kernels(), str):
         return kernels
     # Read from the layers on each call, so that no weight can be stale.
     weights = {
@@ -82,6 +78,19 @@ def kernel_call(
             return _CANNOT_EVALUATE
     # A worker thread gets here too, as it can't see whether its caller is inside `mx.grad`.
     return lambda: run_differentiably(call, formula, layers, weights, x, experts)
+
+
+def kernels_are_on() -> bool:
+    return sys.platform == "linux" and not isinstance(_enabled_kernels(), str)
+
+
+def _enabled_kernels() -> Any:
+    """As `_load_kernels`, unless the device or the user rules them out."""
+    if mx.default_device() != mx.cpu:
+        return "MLX's default device is not the CPU"
+    if os.environ.get("BLOCKFORGE_KERNELS") == "0":
+        return "BLOCKFORGE_KERNELS is 0"
+    return _load_kernels()
 
 
 @cache

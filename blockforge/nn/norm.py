@@ -34,12 +34,14 @@ class Norm(nn.Module):
         normed = self._normalize(x, weight.astype(mx.float32) + self.spec.offset, bias)
         return normed.astype(mx.result_type(x, weight))
 
-    def unrounded(self, x: mx.array) -> mx.array:
-        """The norm in float32, for arithmetic that comes before the rounding to 16 bits."""
-        x, weight = widened(x), self.get("weight")
+    def unrounded(
+        self, x: mx.array, weight: mx.array | None = None, bias: mx.array | None = None
+    ) -> mx.array:
+        """The norm with these parameters, in float32: for arithmetic that comes before rounding."""
+        x = widened(x)
         if weight is not None:
             weight = weight.astype(x.dtype) + self.spec.offset
-        return self._normalize(x, weight, self["bias"].astype(x.dtype) if "bias" in self else None)
+        return self._normalize(x, weight, None if bias is None else bias.astype(x.dtype))
 
     def _normalize(self, x: mx.array, weight: mx.array | None, bias: mx.array | None) -> mx.array:
         if self.spec.type == "layer":

@@ -75,11 +75,13 @@ class Residual(Block):
             return self.norm(x) if self._declared.has_norm_before_ffn else x
         given = {name: a for name, a in (("shift", shift), ("scale", scale)) if a is not None}
         step = ModulateStep(tuple(given), mx.result_type(x, self.norm.get("weight", x)))
+        norm, count = self.norm, len(given)
 
         def modulated(x: mx.array, *arrays: mx.array) -> mx.array:
-            return elementwise(step, self.norm.unrounded(x), *arrays)
+            return elementwise(step, norm.unrounded(x, *arrays[count:]), *arrays[:count])
 
-        return dispatch.run_widened(modulated, x, *given.values())
+        parameters = [norm[name] for name in ("weight", "bias") if name in norm]
+        return dispatch.run_widened(modulated, x, *given.values(), *parameters)
 
     def _steps(
         self,

@@ -85,6 +85,23 @@ def in_recomputed_parts(
     return in_parts(partial(function, layers), x, parts)
 
 
+def recomputed(function: Callable[..., mx.array], *arrays: mx.array) -> mx.array:
+    """`function(*arrays)`, which a gradient computes again. It must read no other arrays.
+
+    That is `mx.checkpoint`, which has no rules for jvp and vmap of a gradient.
+    """
+
+    def forward(*arrays: mx.array) -> list[mx.array]:
+        return [function(*arrays)]
+
+    def backward(x: mx.array, *others: mx.array) -> list[mx.array]:
+        # Made to wait for the cotangent, or MLX might compute all layers again at once.
+        return gradients_of(forward, len(arrays), positions)(_after(x, others[-1]), *others)
+
+    positions = range(len(arrays))
+    return with_plain_derivatives(forward, forward, arrays, positions, backward)[0]
+
+
 def _joined(
     function: Callable[[mx.array, slice], mx.array], x: mx.array, parts: list[slice]
 ) -> mx.array:

@@ -27,8 +27,9 @@ AnyBlock = TypeVar("AnyBlock", bound=Block)
 def shard(block: AnyBlock, group: Group | None = None) -> AnyBlock:
     """Split a block over the processes of `mx.distributed`, in place, and return it.
 
-    Every rank must call this, and then call the block with the same input. Norms, routers and
-    output biases stay whole on each rank. Ranks whose weights differ take rank 0's.
+    Every rank must call this, and then call the block with the same input and modulation.
+    Norms, layer scales, routers and output biases stay whole on each rank. Ranks whose weights
+    differ take rank 0's.
     In a single process, or for a block that is already sharded, nothing changes.
 
     Args:

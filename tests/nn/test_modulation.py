@@ -199,8 +199,16 @@ def test_the_fused_steps_of_a_gpu_give_the_same(monkeypatch):
         assert_close(block(x, **given), expected(block, x, **given))
 
 
+def second_derivative(weights, spec, x, shift, scale, gate):
+    """Of the sum of the squared result: by the scale, and then by the gate."""
+    scale, gate = (one.clone().requires_grad_() for one in (scale, gate))
+    loss = in_pytorch(spec, weights, x, shift, scale, gate).square().sum()
+    (slope,) = torch.autograd.grad(loss, scale, create_graph=True)
+    return torch.autograd.grad(slope.sum(), gate)[0][:, 0].numpy()
+
+
 @pytest.mark.parametrize("is_long", [False, True])
-def test_compile_vmap_and_jvp(is_long, request):
+def test_compile_vmap_jvp_and_second_derivatives(is_long, request):
     if is_long:
         request.getfixturevalue("in_parts")
     block, x, given = build(layer_scale=True), mx.random.normal((3, 9, DIM)), draw((3, DIM))
@@ -214,6 +222,8 @@ def test_compile_vmap_and_jvp(is_long, request):
     y, slope = torch.autograd.functional.jvp(
         lambda *a: in_pytorch(block.spec, weights, *a), tensors, tensors
     )
+    second = mx.grad(lambda *a: mx.grad(lambda *a: call(*a).square().sum(), 2)(*a).sum(), 3)
+    assert_close(second(*arrays), second_derivative(weights, block.spec, *tensors))
     assert_close(mx.compile(call)(*arrays), y.detach().numpy())
     assert_close(mx.vmap(call)(*arrays), y.detach().numpy())
     assert_close(mx.jvp(call, arrays, arrays)[1][0], slope.detach().numpy())
@@ -241,20 +251,37 @@ def test_gradients_reach_the_modulation_from_a_worker_thread():
         assert_close(pool.submit(evaluated).result(), slope(given))
 
 
-@pytest.mark.parametrize("shape", [(DIM,), (4, DIM), (4, 1024, DIM)])
+def peak_memory(run):
+    mx.eval(run())
+    mx.synchronize()
+    mx.reset_peak_memory()
+    before = mx.get_active_memory()
+    mx.eval(run())
+    return mx.get_peak_memory() - before
+
+
+@pytest.mark.parametrize("shape", [(DIM,), (4, DIM), (4, 256, DIM)])
 def test_a_long_sequence_is_never_held_in_float32(shape, in_parts):
-    x, given = mx.ones((4, 1024, DIM), mx.bfloat16), draw(shape)
+    block = build(dtype="bfloat16", layer_scale=True)
+    x, given = mx.ones((4, 256, DIM), mx.bfloat16), draw(shape)
+    # The FFN's input, its result and the block's, and room for the parts.
+    assert peak_memory(lambda: block(x, **given)) < 4.5 * x.nbytes
 
-    def peak(block, given):
-        mx.eval(block(x, **given))
-        mx.synchronize()
-        mx.reset_peak_memory()
-        before = mx.get_active_memory()
-        mx.eval(block(x, **given))
-        return mx.get_peak_memory() - before
 
-    unmodulated = peak(build(dtype="bfloat16", modulation=None), {})
-    assert peak(build(dtype="bfloat16", layer_scale=True), given) < unmodulated + 1.5 * x.nbytes
+def test_a_gradient_keeps_no_float32_copies_of_a_long_sequence(in_parts, monkeypatch):
+    monkeypatch.setenv("BLOCKFORGE_KERNELS", "0")
+    block, x = build(dtype="bfloat16"), mx.ones((4, 256, DIM), mx.bfloat16)
+    block.ffn, given = mx.negative, draw((4, DIM))
+
+    def peak(layers):
+        def loss(x, given):
+            for _ in range(layers):
+                x = block(x, **given)
+            return x.sum()
+
+        return peak_memory(lambda: mx.grad(loss, (0, 1))(x, given))
+
+    assert (peak(24) - peak(8)) / 16 < 4 * x.nbytes
 
 
 def test_a_mixture_routes_the_modulated_input():
