@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import audit, dense, interfaces, models, report, startup, whole_model
+from benchmarks import audit, dense, formats, interfaces, models, report, startup, whole_model
 from benchmarks.harness import Point, Row
 
 SECTIONS = {
@@ -19,6 +19,7 @@ SECTIONS = {
         dense.tiny,
         startup.first_call,
         interfaces.interfaces,
+        formats.formats,
         whole_model.whole_model,
         audit.audit,
     )

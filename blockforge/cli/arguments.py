@@ -44,11 +44,13 @@ def add_naming_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--layout", metavar="L", help="how tensors are stored, where their names don't settle it"
     )
-    add_adapter_argument(parser)
+    add_adapter_argument(parser, into="the weights")
 
 
-def add_adapter_argument(parser: ArgumentParser) -> None:
-    parser.add_argument("--adapter", metavar="A", help="a PEFT or mlx-lm LoRA to merge")
+def add_adapter_argument(parser: ArgumentParser, into: str) -> None:
+    parser.add_argument(
+        "--adapter", metavar="A", help=f"a PEFT or mlx-lm LoRA to merge into {into}"
+    )
 
 
 def existing_path(text: str) -> Path:

@@ -9,6 +9,7 @@ from math import isfinite
 from pkgutil import resolve_name
 from typing import Any
 
+from blockforge.cli.arguments import add_adapter_argument
 from blockforge.cli.terminal import emit, emit_json, progress
 from blockforge.errors import BlockforgeError, UsageError, shown
 
@@ -39,6 +40,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="run the code that comes with a model"
     )
+    add_adapter_argument(parser, into="UPSTREAM")
     parser.add_argument("--format", choices=("text", "json"), default="text")
 
 
@@ -48,7 +50,7 @@ def run(args: Namespace) -> int:
 
     is_trusted = args.trust_remote_code
     # First, as the port may take minutes to load.
-    upstream = load_blocks(args.upstream, trust_remote_code=is_trusted)
+    upstream = load_blocks(args.upstream, adapter=args.adapter, trust_remote_code=is_trusted)
     source = args.upstream if args.port is None else args.port
     with redirect_stdout(sys.stderr):  # what the port prints is no part of the result
         is_function = _FUNCTION.fullmatch(source) and not os.path.exists(source)
@@ -80,9 +82,9 @@ def _from_function(name: str) -> Any:
 
 
 def _from_mlx_lm(source: str, is_trusted: bool) -> Any:
-    from blockforge.sources.checkpoint import Checkpoint
+    from blockforge.sources.folders import find_folder
 
-    folder = Checkpoint(source).folder
+    folder = find_folder(source)
     try:
         from mlx_lm.utils import load_model
     except ImportError:

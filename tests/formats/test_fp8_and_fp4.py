@@ -70,7 +70,7 @@ def test_fp8(tmp_path, case, sizes):
 
 
 def test_a_large_weight_is_decoded_in_pieces_with_the_same_result(tmp_path, monkeypatch):
-    monkeypatch.setattr("blockforge.formats.quantized.arithmetic._PIECE", 64 * 7)
+    monkeypatch.setattr("blockforge.formats.pieces.PIECE", 64 * 7)
     tensors, floats = quantized(fp8())
     block = bf.from_pretrained(write_model(tmp_path, tensors, FP8_CONFIG), dtype="float32")
     assert all(relative_error(block[name].weight, w) == 0 for name, w in floats.items())

@@ -30,10 +30,10 @@ def load(folder, tensors, settings, **options):
     return bf.from_pretrained(folder, **{"dtype": "float32"} | options)
 
 
-@pytest.mark.parametrize("piece", [2**19, 500])
+@pytest.mark.parametrize("piece", [2**18, 500])
 @pytest.mark.parametrize("case", PACKINGS)
 def test_gptq_and_awq(tmp_path, monkeypatch, case, piece):
-    monkeypatch.setattr("blockforge.formats.quantized.arithmetic._PIECE", piece)
+    monkeypatch.setattr("blockforge.formats.pieces.PIECE", piece)
     tensors, settings, x, expected = from_makers(case)
     block = load(tmp_path, tensors, settings)
     assert relative_error(block(x), expected) < 1e-5

@@ -1,14 +1,11 @@
 """From codes to floats, or to MLX's packing. The results are lazy."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from blockforge.backend import mx
+from blockforge.formats.pieces import in_pieces
 from blockforge.formats.quantized.codes import Codes, StoredWeight, parts_needed
 
-# Weights decoded at a time. The float32 steps then stay in the cache, and take little memory.
-_PIECE = 2**19
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # where in a word each of eight consecutive codes lies
 _LARGEST_CODE = {"F8_E4M3": 0x7E, "F8_E5M2": 0x7B}
 
@@ -26,26 +23,26 @@ class Decoder:
             self._require_unscaled()
             return _fp8(self._read("codes"), codes.number).astype(target)
         width, words, groups = codes.shape[-1], self._rows_of_codes(), self._groups()
-        scales, zeros = self._for_each_row(self._scales()), self._zeros()
-        zeros = None if zeros is None else self._for_each_row(zeros)
+        grids = self._scales(), self._zeros()
+        each_row = [self._for_each_row(grid) for grid in grids if grid is not None]
         factors = self._read("input_factors") if "input_factors" in codes.parts else None
         size = min(codes.block[1], width)
         is_regular = groups is None and width % size == 0
         columns = mx.array(np.arange(width) // size if groups is None else groups)
 
-        def decode(rows: slice) -> mx.array:
-            values = _values(words[rows], codes.number, codes.bits)[:, :width]
+        def decode(words: mx.array, scales: mx.array, zeros: mx.array | None = None) -> mx.array:
+            values = _values(words, codes.number, codes.bits)[:, :width]
             if is_regular:
                 values = values.reshape(len(values), -1, size)
 
             def spread(each: mx.array) -> mx.array:
-                return each[rows, :, None] if is_regular else mx.contiguous(each[rows].T)[columns].T
+                return each[..., None] if is_regular else mx.contiguous(each.T)[columns].T
 
             values = values if zeros is None else values - spread(zeros)
             values = (values * spread(scales)).reshape(-1, width)
             return (values if factors is None else values * factors).astype(target)
 
-        return _in_pieces(decode, len(words), _PIECE // width).reshape(codes.shape)
+        return in_pieces(decode, [words, *each_row], width).reshape(codes.shape)
 
     def packed(self) -> dict[str, mx.array]:
         codes, packing = self._codes, self._codes.packing
@@ -213,27 +210,12 @@ def _from_awq(words: mx.array) -> mx.array:
     """From eight outputs to a word, in AWQ's order, to eight inputs to a word."""
     inputs = len(words)
     words = mx.pad(words, [(0, -inputs % 8), (0, 0)]) if inputs % 8 else words
-    places = mx.array([4 * place for place in _AWQ_PLACES], mx.uint32)[:, None]
+    places = 4 * mx.array(_AWQ_PLACES, mx.uint32)[:, None]
+    shifts = mx.arange(0, 32, 4, mx.uint32)[:, None, None]
 
-    def repack(columns: slice) -> mx.array:
-        # (input within its word, 8 outputs, 1, word)
-        piece = mx.contiguous(mx.unflatten(words[:, columns], 0, (-1, 8)).transpose(1, 2, 0))
-        packed = sum((((piece[k, :, None] >> places) & 15) << 4 * k) for k in range(8))
-        return mx.array(packed).flatten(0, 1)
+    def repack(piece: mx.array) -> mx.array:
+        """The axes are: eight outputs, the input within a word, the output among eight, the word."""
+        piece = mx.contiguous(mx.unflatten(piece, 1, (-1, 8)).swapaxes(1, 2))[:, :, None]
+        return (((piece >> places) & 15) << shifts).sum(1)
 
-    return _in_pieces(repack, words.shape[1], _PIECE // inputs, rows_for_each=8)
-
-
-def _in_pieces(
-    compute: Callable[[slice], mx.array], count: int, step: int, rows_for_each: int = 1
-) -> mx.array:
-    """The results for consecutive slices, written one after another into one array."""
-    step = max(step, 1)
-    whole = compute(slice(0, step))
-    if count > step:
-        whole = mx.pad(whole, [(0, (count - step) * rows_for_each), (0, 0)])
-    for start in range(step, count, step):
-        whole[start * rows_for_each : (start + step) * rows_for_each] = compute(
-            slice(start, start + step)
-        )
-    return whole
+    return in_pieces(repack, [words.T], 8 * inputs).flatten(0, 1)
