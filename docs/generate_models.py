@@ -94,7 +94,7 @@ def mixture_rows():
 
 
 def sections():
-    families = all_families()
+    families = {name: one for name, one in all_families().items() if one["kind"] != "gguf"}
     kinds = [family["kind"] for family in families.values()]
     mixtures, wrappers = kinds.count("moe"), kinds.count("multimodal")
     yield (
@@ -106,6 +106,8 @@ def sections():
         yield f"### {title}\n\n{table(header, family_rows(kind))}"
     wrapping = code(name for name, family in families.items() if "wraps" in family)
     yield f"### Multimodal models\n\nThe FFNs are those of the language model: {wrapping}.\n"
+    in_gguf = sorted(name[5:] for name in all_families() if name.startswith("gguf/"))
+    yield f"### GGUF\n\n{len(in_gguf)} architectures, by `general.architecture`: {code(in_gguf)}.\n"
     yield f"## Layouts\n\n{table(['layout', *SAMPLES], dense_rows())}"
     yield MIXTURES
     yield table(["mixture's layout", "other forms"], mixture_rows())

@@ -131,7 +131,7 @@ def find_stored_form(
         with errors_about(model.label):
             if is_offset_doubled:
                 raise BlockforgeError(
-                    "mlx-lm has added the norm's offset to these weights; "
+                    "the converter (mlx-lm or llama.cpp) has added any offset to the norms; "
                     "remove `offset` from the spec"
                 )
             location = locate(model, spec, prefix, layout, key_map)

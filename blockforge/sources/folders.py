@@ -7,13 +7,14 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from blockforge.errors import BlockforgeError, UsageError, shown
-from blockforge.sources.headers import Header, LocalHeader, read_header
+from blockforge.sources.headers import Header, LocalHeader, ReadBytes, read_header
+from blockforge.sources.pinned_file import PinnedFile
 
 ModelSource = str | os.PathLike[str]
 
 # owner/name, then any folder or file in it, then @revision. No part starts with a dot.
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)*(@[^./\s][^/\s]*(/[^./\s][^/\s]*)*)?", re.ASCII)
-_FILE_SUFFIXES = (".safetensors", ".json", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".npy")
+_FILE_SUFFIXES = (".safetensors", ".gguf", ".json", ".bin", ".pt", ".pth", ".ckpt", ".npz", ".npy")
 # A model may have hundreds of shards, and macOS lets a process open 256 files.
 _FILES_KEPT_OPEN = 16
 
@@ -28,6 +29,7 @@ class Folder(ABC):
         self.names = names
         self.chosen = chosen  # the one file that the user named
         self._local_headers: dict[str, LocalHeader] = {}
+        self._files: dict[str, PinnedFile] = {}
 
     @property
     def label(self) -> str:
@@ -51,6 +53,18 @@ class Folder(ABC):
             keep_open = len(self._local_headers) < _FILES_KEPT_OPEN
             self._local_headers.setdefault(name, read_header(self.fetch(name), keep_open))
         return self._local_headers[name]
+
+    def local_file(self, name: str) -> PinnedFile:
+        """One version of the file on disk, downloaded if need be."""
+        if name not in self._files:
+            keep_open = len(self._files) < _FILES_KEPT_OPEN
+            self._files.setdefault(name, PinnedFile(self.fetch(name), keep_open))
+        return self._files[name]
+
+    def peek(self, name: str) -> tuple[int, ReadBytes]:
+        """A file's size, and a way to read parts of it without downloading the rest."""
+        file = self.local_file(name)
+        return file.size, file.read
 
 
 class LocalFolder(Folder):

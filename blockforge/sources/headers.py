@@ -13,6 +13,8 @@ from blockforge.sources.pinned_file import PinnedFile
 
 MAX_HEADER_BYTES = 32 * 2**20
 
+ReadBytes = Callable[[int, int], bytes]  # up to so many bytes of a file: read(offset, count)
+
 CONVERT_PICKLE = (
     "Unpickling can run code, so it is never done here. Convert it with PyTorch: "
     "safetensors.torch.save_file({name: tensor.contiguous().clone() for name, tensor in "
@@ -26,7 +28,7 @@ _IMPOSTORS = {
     LFS_POINTER: IS_LFS_POINTER,
     b"PK\x03\x04": f"is a zip archive, such as an .npz or a PyTorch pickle. {CONVERT_PICKLE}",
     b"\x80": f"is a pickle, not a safetensors file. {CONVERT_PICKLE}",
-    b"GGUF": "is a GGUF file; use the model's safetensors release",
+    b"GGUF": "is a GGUF file; from_pretrained and load_weights read one whose name ends in .gguf",
     b"\x93NUMPY": "is a NumPy .npy file, not a safetensors file",
 }
 
@@ -73,8 +75,8 @@ def read_header(path: Path, keep_open: bool = True) -> LocalHeader:
     return LocalHeader(header.entries, header.metadata, file)
 
 
-def parse_header(label: str, size: int, read: Callable[[int, int], bytes]) -> Header:
-    """The header of a file of `size` bytes, which `read(offset, count)` gives parts of.
+def parse_header(label: str, size: int, read: ReadBytes) -> Header:
+    """The header of a file of `size` bytes, which `read` gives parts of.
 
     The safetensors library checks only files on disk, so its checks are made here.
     """

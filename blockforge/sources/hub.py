@@ -29,7 +29,7 @@ from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 from blockforge.errors import BlockforgeError, UsageError, printable
 from blockforge.sources.atomic import replacing
 from blockforge.sources.folders import Folder, is_pipeline
-from blockforge.sources.headers import Header, parse_header
+from blockforge.sources.headers import Header, ReadBytes, parse_header
 
 # With a copy in the cache, the Hub gets this many seconds to say whether there is a newer one.
 SECONDS_IF_CACHED = 10
@@ -83,11 +83,29 @@ class HubFolder(Folder):
 
     def header(self, name: str) -> Header:
         if name not in self._headers:
-            file = self._start + name
-            cached = try_to_load_from_cache(self._repository, file, revision=self._commit)
-            read = self.local_header if isinstance(cached, str) else self._remote_header
-            self._headers[name] = read(name)
+            # The client's own parser doesn't tell the file's size, so it can't see truncation.
+            self._headers[name] = (
+                self.local_header(name)
+                if self._is_cached(name)
+                else parse_header(self.label_of(name), *self.peek(name))
+            )
         return self._headers[name]
+
+    def peek(self, name: str) -> tuple[int, ReadBytes]:
+        if self._is_cached(name):
+            return super().peek(name)
+        first, size = self._read_range(name, 0, _FIRST_BYTES)
+
+        def read(offset: int, count: int) -> bytes:
+            start, end = max(offset, len(first)), min(offset + count, size)
+            rest = self._read_range(name, start, end)[0] if start < end else b""
+            return first[offset:end] + rest
+
+        return size, read
+
+    def _is_cached(self, name: str) -> bool:
+        path = try_to_load_from_cache(self._repository, self._start + name, revision=self._commit)
+        return isinstance(path, str)
 
     def _resolve(self, hub_id: str) -> tuple[str, set[str]]:
         """The revision's commit and files. If the Hub fails, those that are in the cache."""
@@ -122,17 +140,6 @@ class HubFolder(Folder):
                 ref.parent.mkdir(parents=True, exist_ok=True)
                 with replacing(ref) as file:
                     file.write(self._commit.encode())
-
-    def _remote_header(self, name: str) -> Header:
-        # The client's own header parser doesn't tell the file's size, so it can't see truncation.
-        first, size = self._read_range(name, 0, _FIRST_BYTES)
-
-        def read(offset: int, count: int) -> bytes:
-            end = min(offset + count, size)
-            rest = self._read_range(name, len(first), end)[0] if end > len(first) else b""
-            return (first + rest)[offset:end]
-
-        return parse_header(self.label_of(name), size, read)
 
     def _read_range(self, name: str, start: int, end: int) -> tuple[bytes, int]:
         """These bytes of a file, or those of them that it has, and the size of the whole file."""

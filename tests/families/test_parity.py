@@ -95,6 +95,7 @@ def test_every_family_has_a_case():
     covered = {case.values[0] for case in CASES} | {text for _, text, _ in WRAPPED_CASES}
     covered |= {case[0] for case in RELABELLED_CASES} | diffusion_cases.FAMILIES
     covered |= {"jina_bert", "mimo", "nemotron-nas", "mistral-params"}  # with tests of their own
+    covered |= {name for name in all_families() if name.startswith("gguf")}  # in tests/formats
     assert covered == set(all_families())
 
 

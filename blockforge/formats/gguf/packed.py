@@ -1,0 +1,110 @@
+"""GGUF's blocks in MLX's packing, code for code, for the types whose codes fit it.
+
+Each function takes blocks as rows of bytes. Where a block's fields lie is in llama.cpp's
+ggml/src/ggml-common.h.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from gguf import GGMLQuantizationType as Type
+from gguf.quants import Q4_K, dequantize
+from numpy.typing import NDArray
+
+from blockforge.spec import Packing
+
+Array = NDArray[Any]
+Decoder = Callable[[Array], Array]
+
+
+class PackedType(NamedTuple):
+    packing: Packing
+    weight: Decoder  # the bytes of MLX's words
+    scales: Decoder  # one for each group: float32, or the bytes of a mode that is not affine
+    biases: Decoder | None = None
+
+
+def float16_at(blocks: Array, start: int) -> Array:
+    """One field of each block, as a column of float32."""
+    return blocks[:, start : start + 2].view("<f2").astype(np.float32)
+
+
+def nibbles(pairs: Array, run: int) -> Array:
+    """4-bit codes in order. A run of bytes has codes in its low halves, then in its high ones."""
+    runs = np.ascontiguousarray(pairs).reshape(-1, run)
+    return np.concatenate([runs & 15, runs >> 4], axis=1).reshape(len(pairs), -1)
+
+
+def _packed(codes: Array, bits: int) -> Array:
+    """Codes of one byte each as one stream of bits, with the first code lowest."""
+    words = codes.reshape(-1, 8).view("<u8")
+    # Each step closes the gap within pairs of neighbours: of 1 code, then of 2, then of 4.
+    for count, low in ((1, 0x00FF00FF00FF00FF), (2, 0x0000FFFF0000FFFF), (4, 0xFFFFFFFF)):
+        words = (words & np.uint64(low)) | ((words & ~np.uint64(low)) >> count * (8 - bits))
+    return np.ascontiguousarray(words.view(np.uint8)[:, :bits])
+
+
+def _four_bits(start: int, run: int) -> Decoder:
+    return lambda blocks: _packed(nibbles(blocks[:, start:], run), 4)
+
+
+def _five_bits(blocks: Array) -> Array:
+    """Q5_0 and Q5_1 end in 32 fifth bits and 32 nibbles."""
+    fifth = np.unpackbits(np.ascontiguousarray(blocks[:, -20:-16]), bitorder="little")
+    return _packed(nibbles(blocks[:, -16:], 16) | (fifth.reshape(-1, 32) << 4), 5)
+
+
+def _five_bits_k(blocks: Array) -> Array:
+    """Bit n of Q5_K's 32 bytes of fifth bits belongs to group n."""
+    fifth = (blocks[:, None, 16:48] >> np.arange(8, dtype=np.uint8)[:, None]) & 1
+    return _packed(nibbles(blocks[:, 48:], 32) | (fifth.reshape(-1, 256) << 4), 5)
+
+
+def _k_scales(blocks: Array) -> Array:
+    return np.asarray(float16_at(blocks, 0) * Q4_K.get_scale_min(blocks[:, 4:16])[0])
+
+
+def _k_biases(blocks: Array) -> Array:
+    return np.asarray(-float16_at(blocks, 2) * Q4_K.get_scale_min(blocks[:, 4:16])[1])
+
+
+def _field(start: int, times: int = 1) -> Decoder:
+    return lambda blocks: float16_at(blocks, start) * times
+
+
+def _ternary(kind: Type, scale_at: int) -> PackedType:
+    def weight(blocks: Array) -> Array:
+        unscaled = blocks.copy()
+        unscaled[:, scale_at:].view("<f2")[:] = 1
+        return _packed((dequantize(unscaled.reshape(-1), kind) + 1).astype(np.uint8), 2)
+
+    def scales(blocks: Array) -> Array:
+        return float16_at(blocks, scale_at).repeat(2)  # a block is two of MLX's largest groups
+
+    return PackedType(_affine(2, 128), weight, scales, lambda blocks: -scales(blocks))
+
+
+def _nvfp4_scales(blocks: Array) -> Array:
+    """ggml ignores the sign, and takes the byte that stands for NaN as 0."""
+    return np.where(blocks[:, :4] == 0x7F, 0, blocks[:, :4] & 0x7F)
+
+
+def _affine(bits: int, group_size: int = 32) -> Packing:
+    return Packing(group_size, bits, "affine")
+
+
+PACKED_TYPES = {
+    Type.Q4_0: PackedType(_affine(4), _four_bits(2, 16), _field(0), _field(0, -8)),
+    Type.Q4_1: PackedType(_affine(4), _four_bits(4, 16), _field(0), _field(2)),
+    Type.Q5_0: PackedType(_affine(5), _five_bits, _field(0), _field(0, -16)),
+    Type.Q5_1: PackedType(_affine(5), _five_bits, _field(0), _field(2)),
+    Type.Q8_0: PackedType(_affine(8), lambda b: b[:, 2:] ^ 0x80, _field(0), _field(0, -128)),
+    Type.Q4_K: PackedType(_affine(4), _four_bits(16, 32), _k_scales, _k_biases),
+    Type.Q5_K: PackedType(_affine(5), _five_bits_k, _k_scales, _k_biases),
+    Type.Q1_0: PackedType(_affine(1, 128), lambda b: b[:, 2:].copy(), _field(0, 2), _field(0, -1)),
+    Type.TQ1_0: _ternary(Type.TQ1_0, 52),
+    Type.TQ2_0: _ternary(Type.TQ2_0, 64),
+    Type.MXFP4: PackedType(Packing(32, 4, "mxfp4"), _four_bits(1, 16), lambda b: b[:, 0].copy()),
+    Type.NVFP4: PackedType(Packing(16, 4, "nvfp4"), _four_bits(4, 8), _nvfp4_scales),
+}
