@@ -231,6 +231,7 @@ NORM = "base_model.model.model.layers.1.post_attention_layernorm.weight"
         (changed(f"{UP}.lora_magnitude_vector", lambda _: mx.ones(64)), "vector has no place"),
         (changed(f"{UP}.alpha", lambda _: mx.array(1.0)), "alpha has no place"),
         (changed(f"{UP}.lora_E", lambda _: mx.ones(4)), f"for {UP}.lora_E"),
+        (changed(f"{UP}.lora_up.weight", lambda _: mx.ones((64, 4))), "found nothing"),
         (changed(NORM, lambda norm: norm[:5]), f"{NORM} has shape (5,)"),
         (changed(NORM, lambda norm: norm * mx.inf), f"{TENSORS}: there is NaN or inf"),
         (

@@ -164,6 +164,13 @@ def test_stacked_experts_as_peft_wrote_them_before_0_19(base, adapter, inner):
     assert_same(bf.from_pretrained(base, 1, adapter=adapter), model.model.layers[1].mlp)
 
 
+def test_stacked_experts_saved_inside_their_wrappers(base, adapter):
+    model = base_model(base, "qwen3_moe", **MOE)
+    wrapped = train(model, adapter, [], target_parameters=[*STACKED, "gate.weight"])
+    write(base / "model.safetensors", wrapped.state_dict())
+    assert_same(bf.from_pretrained(base, 1, adapter=adapter), model.model.layers[1].mlp)
+
+
 def test_one_square_stack_from_an_early_peft_is_refused(base, adapter):
     model = base_model(base, "qwen3_moe", **MOE | {"moe_intermediate_size": 32})
     train(model, adapter, [], target_parameters=STACKED[1:])

@@ -136,10 +136,7 @@ def find_loras(source: Tensors, names: Iterable[str]) -> list[Lora]:
             if found := pattern.fullmatch(name):
                 lora = loras.setdefault(found[1], Lora(source, found[1]))
                 lora.adapters.update(filter(None, found.groups()[1:]))
-                # A second tensor for a part is kept too, so that it shows as another adapter.
-                if lora.names.setdefault(part, name) != name:
-                    lora.names[name] = name
-                    lora.adapters.update([] if len(lora.adapters) > 1 else [lora.names[part], name])
+                lora.names.setdefault(part, name)  # any second one is reported as left over
     for lora in loras.values():
         for part, suffix in _COMPANIONS.items():
             if f"{lora.layer}.{suffix}" in source.names:

@@ -75,8 +75,9 @@ class Replaced(View):
 
     def encoding_of(self, name: str) -> Encoding | None:
         encoding = super().encoding_of(name)
-        is_replaced = encoding and name in self._origins
-        return encoding._replace(is_outputs_first=False) if encoding and is_replaced else encoding
+        if encoding and name in self._origins:  # the adapter's copy lies as the model's floats do
+            return encoding._replace(is_outputs_first=False)
+        return encoding
 
     def label_of(self, name: str) -> str:
         return self._source.label if name in self._origins else super().label_of(name)

@@ -133,8 +133,8 @@ def read_settings(config: ModelConfig) -> Settings:
     others = peft.model_extra or {}
     if unknown := [f"`{name}`" for name in others if others[name] and name not in _WITHOUT_EFFECT]:
         raise BlockforgeError(
-            f"{label} sets {listed(unknown)}, and only a plain LoRA or DoRA is merged here; "
-            + _MERGE_IT
+            f"{label} sets {listed(unknown)}, and only a plain LoRA or DoRA is merged here. If "
+            f"that has no effect on what the model computes, remove it; otherwise {_MERGE_IT}"
         )
     return Settings(label, peft)
 
