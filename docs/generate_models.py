@@ -17,6 +17,8 @@ KINDS = {
     "gpt": "GPT-style decoders",
     "bert": "Encoders",
     "seq2seq": "Encoder-decoders",
+    "vision": "Vision",
+    "audio": "Audio",
     "diffusion": "Diffusion transformers",
     "moe": "Mixtures of experts",
 }
@@ -44,6 +46,7 @@ def residual_block(family):
     norm = block["norm"]
     notes = [block.get("placement", "pre"), f"{norm['type']} norm"]
     notes += ["offset 1"] * bool(norm.get("offset")) + ["scaled"] * ("scale" in block)
+    notes += ["layer scale"] * ("layer_scale" in block)
     notes += ["no weight"] * (norm.get("affine") is False)
     notes += [f"takes {code(names)}" for names in [block.get("modulation")] if names]
     changes = [change for change in family.get("when", {}).values() if change]
@@ -54,7 +57,7 @@ def residual_block(family):
 def family_rows(kind):
     rows = {}
     for name, family in sorted(all_families().items()):
-        if family["kind"] == kind:
+        if family["kind"] == kind and "towers" not in family:
             ffn = family["ffn"]["type"]
             layout = as_list((family | family.get("sparse", {}))["layout"])[0]
             traits = (
@@ -64,6 +67,18 @@ def family_rows(kind):
             )
             rows.setdefault(traits, []).append(name)
     return [(code(names), *traits) for traits, names in rows.items()]
+
+
+def tower_rows():
+    for name, model in sorted(all_families().items()):
+        towers = model.get("towers", {})
+        stacks = [f"text (default): `{model['wraps']}`"] if "wraps" in model else []
+        for stack, tower in towers.items():
+            stacks.append(
+                f"{stack}: " + (f"`{tower['family']}`" if "family" in tower else "refused")
+            )
+        if stacks:
+            yield f"`{name}`", "; ".join(stacks)
 
 
 def dense_cell(layout, spec):
@@ -96,7 +111,7 @@ def mixture_rows():
 def sections():
     families = {name: one for name, one in all_families().items() if one["kind"] != "gguf"}
     kinds = [family["kind"] for family in families.values()]
-    mixtures, wrappers = kinds.count("moe"), kinds.count("multimodal")
+    mixtures, wrappers = kinds.count("moe"), sum("defaults" not in one for one in families.values())
     yield (
         f"## Families\n\n{len(kinds) - mixtures - wrappers} dense families, {mixtures} mixtures of "
         f"experts and {wrappers} multimodal models, by `model_type` or `_class_name`.\n"
@@ -104,8 +119,8 @@ def sections():
     for kind, title in KINDS.items():
         header = ["family", "expert" if kind == "moe" else "FFN", "layout", "residual block"]
         yield f"### {title}\n\n{table(header, family_rows(kind))}"
-    wrapping = code(name for name, family in families.items() if "wraps" in family)
-    yield f"### Multimodal models\n\nThe FFNs are those of the language model: {wrapping}.\n"
+    yield "### Multimodal models\n\nA stack's own config may name another family.\n"
+    yield table(["model", "stacks"], tower_rows())
     in_gguf = sorted(name[5:] for name in all_families() if name.startswith("gguf/"))
     yield f"### GGUF\n\n{len(in_gguf)} architectures, by `general.architecture`: {code(in_gguf)}.\n"
     yield f"## Layouts\n\n{table(['layout', *SAMPLES], dense_rows())}"

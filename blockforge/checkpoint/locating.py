@@ -1,5 +1,6 @@
 """From a prefix to the location of a block in a checkpoint."""
 
+from blockforge.checkpoint.layer_scales import with_layer_scale
 from blockforge.checkpoint.metadata import Saved
 from blockforge.checkpoint.model import OpenModel
 from blockforge.checkpoint.norms import known_layer_names, with_norms
@@ -28,6 +29,7 @@ from blockforge.layouts.location import (
     best_locations,
     is_inner_norm,
     is_norm,
+    is_vector,
     own_location,
 )
 from blockforge.layouts.names import joined, parent_of
@@ -56,16 +58,15 @@ def locate(
     if model.saved:
         stated = _saved_layout(model.saved, stated)
         if not key_map and (location := _saved_location(model.saved, spec, prefix)):
-            return location
+            return with_layer_scale(spec, location, model.names)
     names = checked_key_map(key_map, mappable_keys(spec)) if key_map else {}
     if names:
         location = _with_key_map(model, spec, prefix, stated, names)
     else:
-        location = with_norms(spec, _locate_ffn(model, spec, prefix, stated), model.names)
-    if not (others := passed_over(key_map or {})):
-        return location
-    # A name may be below the prefix or in full.
-    return location._replace(passed_over=(*others, *(joined(prefix, name) for name in others)))
+        location = with_norms(spec, _locate_ffn(model, spec, prefix, stated), model)
+    if others := passed_over(key_map or {}):  # a name may be below the prefix or in full
+        location = location._replace(passed_over=(*others, *(joined(prefix, n) for n in others)))
+    return with_layer_scale(spec, location, model.names)
 
 
 def _with_key_map(
@@ -77,15 +78,13 @@ def _with_key_map(
 
     renamed = in_full(key_map, prefix, lambda name: exists(name) > exists(joined(prefix, name)))
     location = stated_location(spec, prefix, stated)._replace(renamed=renamed)
-    maps_norms_alone = all(is_norm(key) or is_inner_norm(key) for key in renamed)
-    if not maps_norms_alone or (stated and stated.name == OWN_LAYOUT):
+    if not all(map(is_vector, renamed)) or (stated and stated.name == OWN_LAYOUT):
         return with_meaning_of_names(model, spec, prefix, location, stated)
-    ffn = float_ffn(spec)
-    ffn = without_inner_norm(ffn) if any(map(is_inner_norm, renamed)) else ffn
-    location = _locate_ffn(model, ffn, prefix, stated)
+    sought = without_inner_norm(float_ffn(spec)) if any(map(is_inner_norm, renamed)) else spec
+    location = _locate_ffn(model, sought, prefix, stated)
     if any(map(is_norm, renamed)):
         return location._replace(norms=(), renamed=renamed)
-    location = with_norms(spec, location, model.names)
+    location = with_norms(spec, location, model)
     return location._replace(renamed={**location.renamed, **renamed})
 
 
@@ -166,10 +165,10 @@ def _by_names(model: OpenModel, spec: Spec, prefix: str, stated: Layout | None) 
     of_family = best_locations(spec, [one for one in choices if one.layout.name in usual], names)
     if len(of_family) == 1 and of_family[0].is_complete(spec, names):
         return of_family[0]
+    by_config = "" if model.config else "put the model's config.json beside the weights, or "
     raise BlockforgeError(
         f"the names under {shown(found[0].prefix)} don't say how the tensors are arranged, as "
-        "models transpose or fuse them in different ways; put a supported model's config.json "
-        "beside the weights, or state the layout "
+        f"models transpose or fuse them in different ways; {by_config}state the layout "
         f"({' or '.join(one.layout.name for one in found)})"
     )
 

@@ -28,6 +28,7 @@ class _StoredLocation(BaseModel):
     layout: str
     norms: tuple[str, ...]
     key_map: dict[str, str] = {}
+    layer_scale: str = ""
 
 
 class Saved(NamedTuple):
@@ -35,8 +36,14 @@ class Saved(NamedTuple):
     location: Location
 
     def to_metadata(self) -> dict[str, str]:
-        prefix, layout, norms, renamed, _ = self.location
-        at = _StoredLocation(prefix=prefix, layout=layout.name, norms=norms, key_map=dict(renamed))
+        prefix, layout, norms, renamed, _, layer_scale = self.location
+        at = _StoredLocation(
+            prefix=prefix,
+            layout=layout.name,
+            norms=norms,
+            key_map=dict(renamed),
+            layer_scale=layer_scale,
+        )
         return {
             "format": "mlx",
             _VERSION_KEY: str(FORMAT_VERSION),
@@ -58,7 +65,9 @@ class Saved(NamedTuple):
             spec = parse_spec(parse_json(metadata.get(_SPEC_KEY, ""), _SPEC_KEY))
             spec.require_dim()
             at = _StoredLocation.model_validate_json(metadata.get(_LOCATION_KEY, ""))
-            location = Location(at.prefix, find_layout(at.layout), at.norms, at.key_map)
+            location = Location(
+                at.prefix, find_layout(at.layout), at.norms, at.key_map, layer_scale=at.layer_scale
+            )
         except (BlockforgeError, ValidationError) as error:
             cause = f"{_LOCATION_KEY} is malformed" if isinstance(error, ValidationError) else error
             raise BlockforgeError(f"{label} has damaged metadata: {cause}") from None

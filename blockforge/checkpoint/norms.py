@@ -6,80 +6,137 @@ from functools import cache
 from itertools import product
 from typing import NamedTuple
 
-from blockforge.errors import BlockforgeError, shown
+from blockforge.checkpoint.model import OpenModel
+from blockforge.errors import BlockforgeError, listed, shown
 from blockforge.families.catalog import all_families
 from blockforge.families.expressions import as_list
-from blockforge.families.layers import variants_of
+from blockforge.families.layers import namings_of, variants_of
 from blockforge.layouts.location import Location, has_norms, is_norm
-from blockforge.layouts.names import TensorNames, joined
+from blockforge.layouts.names import TensorNames, joined, parent_of, start_of
 from blockforge.spec import ResidualSpec, Spec
+
+_NORM = re.compile(r"(?P<path>(\w+\.)?\w*(norm|(?<![a-z])ln(?![a-z]))\w*)\.(weight|gamma)", re.I)
+_CROSS_ATTENTION = ("attn2", "cross_attn", "multihead_attn")
+_NUMBERED = re.compile(r"(?P<stem>.*\D)(?P<number>\d)")
 
 
 class LayerNames(NamedTuple):
-    """How a family names a layer, the FFN in it and the norms."""
+    """How a family names a layer, the FFN in it, the norms and any layer scale."""
 
     path: str
     module: str
-    layouts: list[str]
-    norms: list[str]
+    layouts: tuple[str, ...]
+    norms: tuple[str, ...]
+    layer_scale: str
 
 
 @cache
 def known_layer_names(placement: str) -> list[LayerNames]:
-    return [
-        LayerNames(path, module, as_list(entry["layout"]), entry["norms"])
-        for family in all_families().values()
-        for entry in variants_of(family)
-        if "residual" in entry and entry["residual"].get("placement", "pre") == placement
+    """Those of language models come first, as they are what a user most likely means."""
+    families = sorted(
+        all_families().values(), key=lambda one: one["kind"] in ("vision", "audio", "diffusion")
+    )
+    found = (
+        LayerNames(
+            joined(root, path),
+            module,
+            tuple(as_list(entry["layout"])),
+            tuple(entry.get("norms") or ()),
+            entry.get("layer_scale") or "",
+        )
+        for family in families
+        for variant in variants_of(family)
+        if variant.get("residual") and variant["residual"].get("placement", "pre") == placement
+        for entry in namings_of(variant)
+        for root in ["", *(entry.get("roots") or ())]
         for path, module in product(as_list(entry["block"]), as_list(entry["module"]))
+    )
+    return list(dict.fromkeys(found))
+
+
+def layers_like(spec: ResidualSpec, location: Location) -> list[tuple[str, LayerNames]]:
+    """Known layers that have an FFN of this name, the likeliest first, each with its path here."""
+    prefix, layout = location.prefix, location.layout.moe.get("form_of", location.layout.name)
+
+    def unlikeness(layer: LayerNames) -> tuple[bool, bool, bool, int]:
+        path = re.escape(joined(layer.path, layer.module)).replace(r"\{layer\}", "[0-9]+")
+        matched = len(layer.path) if re.search(rf"(^|\.){path}$", prefix) else 0
+        lacks_scale = spec.layer_scale and not layer.layer_scale
+        return lacks_scale, not matched, layout not in layer.layouts, -matched
+
+    alike = [
+        one
+        for one in known_layer_names(spec.placement)
+        if (f".{prefix}".endswith(f".{one.module}") if one.module else layout in one.layouts)
+    ]
+    return [
+        (prefix.removesuffix(one.module).removesuffix("."), one)
+        for one in sorted(alike, key=unlikeness)
     ]
 
 
 def norm_choices(spec: ResidualSpec, location: Location) -> list[tuple[str, ...]]:
     """The norms that known models keep beside an FFN of this name, the likeliest first."""
-    prefix, layout = location.prefix, location.layout.moe.get("form_of", location.layout.name)
-
-    def unlikeness(layer: LayerNames) -> tuple[bool, bool]:
-        path = re.escape(joined(layer.path, layer.module)).replace(r"\{layer\}", "[0-9]+")
-        return not re.search(rf"(^|\.){path}$", prefix), layout not in layer.layouts
-
-    choices = [
-        tuple(joined(prefix.removesuffix(module).removesuffix("."), norm) for norm in norms)
-        for _, module, layouts, norms in sorted(known_layer_names(spec.placement), key=unlikeness)
-        if (f".{prefix}".endswith(f".{module}") if module else layout in layouts)
-    ]
+    choices = (
+        tuple(joined(path, norm) for norm in layer.norms)
+        for path, layer in layers_like(spec, location)
+    )
     return list(dict.fromkeys(filter(None, choices)))
 
 
-def with_norms(spec: Spec, location: Location, names: TensorNames) -> Location:
+def with_norms(spec: Spec, location: Location, model: OpenModel) -> Location:
     """The location of an FFN, with those of the checkpoint's norms that the spec needs."""
     if not isinstance(spec, ResidualSpec):
         return location._replace(norms=())
     norms = location.norms
     if len(norms) != len(spec.norm_names):
-        norms = _only_choice(spec, location, names)
+        norms = _only_choice(spec, location, model)
     # Early BERT checkpoints call a norm's tensors gamma and beta.
     renamed = {
         f"{norm}.{ours}": f"{path}.{theirs}"
         for norm, path in zip(spec.norm_names, norms, strict=False)
         for ours, theirs in (("weight", "gamma"), ("bias", "beta"))
-        if f"{path}.gamma" in names
+        if f"{path}.gamma" in model.names
     }
     return location._replace(norms=norms, renamed=renamed)
 
 
-def _only_choice(spec: ResidualSpec, location: Location, names: TensorNames) -> tuple[str, ...]:
-    choices = [norms for norms in norm_choices(spec, location) if has_norms(norms, names)]
+def _only_choice(spec: ResidualSpec, location: Location, model: OpenModel) -> tuple[str, ...]:
+    names = model.names
+    choices = [
+        norms
+        for norms in norm_choices(spec, location)
+        if has_norms(norms, names) and not _may_be_anothers(norms[-1], names)
+    ]
     if len(choices) == 1:
         return choices[0]
     if not choices and not spec.norm.affine:
         return ()
-    seen = " and ".join(norms[0] for norms in choices)
+    candidates = {
+        joined(path, found["path"]): None
+        for path in sorted(location._replace(norms=()).layer_paths(spec))
+        for name in names.under(path)
+        if (found := _NORM.fullmatch(name.removeprefix(start_of(path))))
+    }
+    by_config = "" if model.config else " put the model's config.json beside the weights,"
     raise BlockforgeError(
         f"cannot tell which tensors are the norm of a {spec.placement!r} block around "
-        f"{shown(location.prefix)}{f' (there are {seen})' if seen else ''}; check the placement, "
-        "put the model's config.json beside the weights, or name the norm's tensors with key_map="
+        f"{shown(location.prefix)}, whose layer has {listed(candidates, 12) or 'no norm'}; check "
+        f'the placement,{by_config} or name it with key_map={{"norm": ...}}'
     )
+
+
+def _may_be_anothers(norm: str, names: TensorNames) -> bool:
+    """The FFN has the last of a layer's numbered norms, after one for each attention."""
+    if not (found := _NUMBERED.fullmatch(norm)):
+        return False
+    stem, number = found["stem"], int(found["number"])
+    is_first = number < 2 and not names.under(f"{stem}{number - 1}")
+    is_last = not names.under(f"{stem}{number + 1}")
+    has_two = any(names.under(joined(parent_of(norm), name)) for name in _CROSS_ATTENTION)
+    # A third norm in a layer with one attention may lie anywhere.
+    is_extra = number > 2 and not has_two and bool(names.under(f"{stem}{number - 1}"))
+    return is_first or not is_last or is_extra or (number == 2 and has_two)
 
 
 def norms_to_write(spec: Spec, location: Location, stated: Sequence[str]) -> tuple[str, ...]:

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from blockforge.backend import mx
+from blockforge.checkpoint.layer_scales import layer_scale_to_write
 from blockforge.checkpoint.locating import checked_prefix, stated_location, with_meaning_of_names
 from blockforge.checkpoint.metadata import Saved
 from blockforge.checkpoint.model import OpenModel
@@ -81,6 +82,7 @@ def location_to_write(
         renamed=in_full(key_map, prefix, lambda n: n.startswith(f"{root}."))
     )
     location = location._replace(norms=norms_to_write(spec, location, norms))
+    location = location._replace(layer_scale=layer_scale_to_write(spec, location))
     if not key_map:
         return location
     # The names must mean to us what they will mean to a program that has only the tensors.

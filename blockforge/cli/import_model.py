@@ -7,8 +7,9 @@ from blockforge.checkpoint.describing import describe_layer, describe_model
 from blockforge.cli.terminal import complain, emit, note
 from blockforge.config.writing import to_yaml
 from blockforge.errors import UsageError
+from blockforge.families.catalog import find_model
 from blockforge.families.choosing import Layer
-from blockforge.families.layers import ModelLayer, stacks_in
+from blockforge.families.layers import ModelLayer, stack_names
 from blockforge.layouts.key_map import key_map_of
 from blockforge.layouts.location import Location
 from blockforge.upstream.model import UpstreamModel
@@ -58,7 +59,8 @@ def _print_layer(model: UpstreamModel, args: Namespace) -> Layer:
             )
         )
         return layer
-    stack = layer.stack.name
+    others = [name for name in stack_names(model.config) if name != layer.stack.name]
+    stack = layer.stack.name if others else None
     count = layer.values.resolve(layer.entry["layers"])
     layers = f"all {int(count)} layers" if args.layer is None else f"layer {args.layer}"
     emit(
@@ -66,7 +68,7 @@ def _print_layer(model: UpstreamModel, args: Namespace) -> Layer:
             spec.to_dict(), ", ".join(filter(None, [label, layer.entry["name"], stack, layers]))
         )
     )
-    if not args.stack and (others := [name for name in stacks_in(layer.entry) if name != stack]):
+    if others and not args.stack:
         note(f"this is the {stack} stack; for another, use --stack {' or '.join(others)}")
     return layer
 
@@ -74,10 +76,11 @@ def _print_layer(model: UpstreamModel, args: Namespace) -> Layer:
 def _print_model(model: UpstreamModel, args: Namespace) -> Layer:
     stacks, left = describe_model(model, args.residual)
     layer = next(iter(model.stacks.values()))[0]
-    name = layer.entry["name"] if isinstance(layer, ModelLayer) else model.model_class
+    name = find_model(model.config)["name"] if isinstance(layer, ModelLayer) else model.model_class
     comments = [f"{model.require_config().label}, {name}"]
     if model.model_class:
-        but = ", except the language model's" if isinstance(layer, ModelLayer) else ""
+        known = " and ".join(map(str, model.table_stacks)) if isinstance(layer, ModelLayer) else ""
+        but = f", except those of {known}" if known else ""
         comments.append(f"These specs were read off upstream's code{but}.")
         comments.append(
             "Without PyTorch, give load_weights their prefix=, layout= and any key_map="

@@ -1,5 +1,6 @@
 """The table of families, and which of them a config belongs to."""
 
+import re
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 import yaml
 
-from blockforge.errors import BlockforgeError, closest, shown
+from blockforge.errors import BlockforgeError, shown
 from blockforge.families.entry_schema import FamilyEntry
 
 Family = Mapping[str, Any]
@@ -48,16 +49,21 @@ def merged(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
     return result
 
 
+def find_model(config: Mapping[str, Any]) -> Family:
+    """The entry that a config names, which may only say where its towers are."""
+    config = _unwrapped(config)
+    family = _by_class(_named(_name_in(config)), config)
+    if "without_text_config" in family and not config.get("text_config"):
+        return _named(family["without_text_config"])
+    return family
+
+
 def find_family(config: Mapping[str, Any]) -> tuple[Family, Mapping[str, Any]]:
     """The family of a config, and the part of the config that describes its FFNs.
 
     For a multimodal model these are the language model's family and the `text_config`.
     """
-    if not isinstance(config, Mapping):
-        raise BlockforgeError(f"a model's config is a mapping, not {shown(config)}")
-    if isinstance(config.get("transformer"), Mapping) and "model_type" not in config:
-        config = config["transformer"]  # Lightricks keeps it here, beside the VAE's config
-    family = _by_class(_named(_name_in(config)), config)
+    family, config = find_model(config), _unwrapped(config)
     if "wraps" not in family:
         return family, config
     inner = config.get("text_config") or (config if family.get("may_be_flat") else None)
@@ -65,11 +71,18 @@ def find_family(config: Mapping[str, Any]) -> tuple[Family, Mapping[str, Any]]:
         raise BlockforgeError(f"this {family['name']} config has no `text_config`")
     name = inner.get("model_type", family["name"])
     text = _named(family["wraps"] if name == family["name"] else name)
-    if "wraps" in text:
+    if "wraps" in text or "towers" in text:
         raise BlockforgeError(f"the `text_config` names no text model, but {shown(name)}")
     from_outer = {key: config[key] for key in ["transformers_version"] if key in config}
     from_outer[WRAPPER] = {**config, "model_type": family["name"]}
     return merged(text, family.get("changes", {})), {**inner, **from_outer}
+
+
+def _unwrapped(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not isinstance(config, Mapping):
+        raise BlockforgeError(f"a model's config is a mapping, not {shown(config)}")
+    inner = config.get("transformer")  # Lightricks keeps it here, beside the VAE's config
+    return inner if isinstance(inner, Mapping) and "model_type" not in config else config
 
 
 def _name_in(config: Mapping[str, Any]) -> object:
@@ -99,8 +112,22 @@ def _named(name: object) -> Family:
     if isinstance(name, str) and name in families:
         FamilyEntry.model_validate(families[name])  # only those in use, to keep start-up short
         return families[name]
-    near = closest(name, families)
+    near = next((one for one in families if _is_misspelling(str(name)[:80], one)), None)
     raise UnknownFamily(
         f"the model family {shown(name)} is not supported by the table"
-        + (f" (the nearest name is {near!r})" if near else "")
+        + (f" (did you mean {near!r}?)" if near else "")
     )
+
+
+def _is_misspelling(name: str, known: str) -> bool:
+    """Whether one slip of the hand, or case and punctuation, is all that sets two names apart.
+
+    Another number or first letter makes another model: `sam2` and `sam`, `blip` and `clip`.
+    """
+    words = [re.sub("[^a-z0-9]", "", one.lower()) for one in (name, known)]
+    if len({(word[:1], re.sub("[a-z]", "", word)) for word in words}) > 1:
+        return False
+    if len(words[1]) < 5:  # so are most words that are one letter from `vit` or `bert`
+        return words[0] == words[1]
+    ours, theirs = ({w[:at] + w[at + 1 :] for at in range(len(w) + 1)} for w in words)
+    return not ours.isdisjoint(theirs)

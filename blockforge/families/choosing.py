@@ -5,7 +5,6 @@ from numbers import Integral
 from typing import Any, Protocol, TypeVar
 
 from blockforge.errors import BlockforgeError, shown
-from blockforge.families.catalog import find_family
 from blockforge.families.layers import ModelLayer, layers_of
 from blockforge.layouts.location import Location
 from blockforge.spec import ResidualSpec, Spec
@@ -37,7 +36,7 @@ def choose_layer(
     residual: bool = False,
 ) -> ModelLayer:
     """One layer of a family in the table."""
-    return choose_among(layers_of(*find_family(config), stack), layer, residual)
+    return choose_among(layers_of(config, stack), layer, residual)
 
 
 def choose_among(layers: Sequence[AnyLayer], number: int | None, residual: bool) -> AnyLayer:

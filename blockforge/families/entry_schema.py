@@ -36,6 +36,7 @@ class _Location(_Strict):
     module: str | list[str] | None = None
     norms: list[str] | None = None
     old_norms: list[str] | None = None
+    layer_scale: str | None = None
     layout: str | list[str] | None = None
 
 
@@ -46,6 +47,7 @@ class _Block(_Location):
     ffn: _Ffn | None = None
     moe: _Moe | None = None
     residual: _Residual | None = None
+    other_names: list[_Location] | None = None
     has_ffn: bool | None = None
     refuse: str | None = None
     no_residual: str | None = None
@@ -61,6 +63,19 @@ class _Stack(_Block):
     sparse: _Sparse | None = None
     when: dict[_Formula, _Block | None] | None = None
     roots: dict[str, _Location] | None = None
+
+
+class _TowerChanges(_Stack):
+    defaults: dict[str, Any] | None = None
+
+
+class _Tower(_Strict):
+    family: str | None = None
+    any_family: bool = False
+    config: str | list[str] | None = None
+    under: str | list[str] | None = None
+    changes: _TowerChanges | None = None
+    refuse: str | None = None
 
 
 class FamilyEntry(_Stack):
@@ -80,5 +95,7 @@ class FamilyEntry(_Stack):
     offset_stored_with: str | None = None
     offset_stored_with_conv: str | None = None
     wraps: str | None = None
+    towers: dict[str, _Tower] | None = None
+    without_text_config: str | None = None
     may_be_flat: bool = False
     changes: _Block | None = None

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 from blockforge.config.parse import parse_spec
 from blockforge.errors import BlockforgeError, KeyPath, SpecError, dotted, shown, suggestion
-from blockforge.families.catalog import Family, find_family, merged
+from blockforge.families.catalog import Family, find_family, find_model, merged
 from blockforge.families.expressions import ConfigValues, as_list
 from blockforge.families.model_classes import ForeignClass, foreign_classes
+from blockforge.families.towers import find_tower, tower_names
 from blockforge.families.unread_fields import MAX_LAYERS, UnreadField, contradicting, unread_fields
 from blockforge.layouts.catalog import Layout, forms_of
 from blockforge.layouts.location import Location
@@ -70,22 +71,36 @@ class ModelLayer(NamedTuple):
 
     def locations(self, wrappers: Sequence[str] = ("",)) -> Iterator[Location]:
         """Every place where a checkpoint of this family may keep the block, below any wrapper."""
-        own_roots = self.entry.get("roots") or {}
-        for wrapper, root in product(wrappers, dict.fromkeys([*_ROOTS, *own_roots])):
-            entry, start = merged(self.entry, own_roots.get(root, {})), joined(wrapper, root)
+        for wrapper, (root, entry) in product(wrappers, self._entries_by_root()):
+            start = joined(wrapper, root)
             blocks = [
                 joined(start, one.format(layer=self.number)) for one in as_list(entry["block"])
             ]
             modules, layouts = as_list(entry["module"]), layouts_in(entry)
-            norms = [entry.get("norms", []), *filter(None, [entry.get("old_norms")])]
+            norms = [entry.get("norms") or [], *filter(None, [entry.get("old_norms")])]
             for block, module, layout, names in product(blocks, modules, layouts, norms):
                 yield Location(
-                    joined(block, module), layout, tuple(joined(block, n) for n in names)
+                    joined(block, module),
+                    layout,
+                    tuple(joined(block, name) for name in names),
+                    layer_scale=joined(block, scale) if (scale := entry.get("layer_scale")) else "",
                 )
+
+    def _entries_by_root(self) -> Iterator[tuple[str, Family]]:
+        own = self.entry.get("roots") or {}
+        roots = {root: own.get(root) for root in [*_ROOTS, *own]}
+        if paths := self.entry.get("under"):  # a tower: the usual roots hold the other layers
+            roots = {
+                joined(joined(head, path), root): own.get(root)
+                for head, path, root in product(("", "model"), paths, ["", *own])
+            }
+        for root, changes in roots.items():
+            yield from ((root, one) for one in namings_of(merged(self.entry, changes or {})))
 
     def usual_location(self) -> Location:
         """The first of `locations`, without what a checkpoint may put before the base model."""
         block = as_list(self.entry["block"])[0].format(layer=self.number)
+        block = joined(self.entry.get("under", [""])[0], block)
         return Location(joined(block, as_list(self.entry["module"])[0]), layouts_in(self.entry)[0])
 
     def has_offset_stored(self, names: Collection[str], shape_of: ShapeOf) -> bool | None:
@@ -169,35 +184,53 @@ class ModelLayer(NamedTuple):
         return moe
 
 
-def layers_of(family: Family, config: Mapping[str, Any], stack: str | None) -> list[ModelLayer]:
+def layers_of(config: Mapping[str, Any], stack: str | None) -> list[ModelLayer]:
     """Each layer of a stack. The config's refusals come later, from `ModelLayer.spec`."""
-    stack = _chosen_stack(family, stack)
-    if layers := _layers_if_any(family, config, stack):
+    shared = _find_stack(config, stack)
+    if layers := _layers_if_any(shared, may_be_empty=len(stack_names(config)) > 1):
         return layers
-    read = ConfigValues(config, family).inputs(_in_stack(family, stack)["layers"])
-    raise BlockforgeError(f"this model's {stack} stack has no layers{read}")
-
-
-def _layers_if_any(
-    family: Family, config: Mapping[str, Any], stack: str | None
-) -> list[ModelLayer]:
-    least = 0 if len(stacks_in(family)) > 1 else 1
-    family = _in_stack(family, stack)
-    values = ConfigValues(config, family)
-    count = values.required(family["layers"])
-    if isinstance(count, bool) or count not in range(least, MAX_LAYERS + 1):
-        read = values.inputs(family["layers"])
-        raise BlockforgeError(f"the layer count must be a number from 1 to {MAX_LAYERS}{read}")
-    shared = _Stack(family, config, stack)
-    return [_layer(shared, number) for number in range(int(count))]
+    read = ConfigValues(shared.config, shared.family).inputs(shared.family["layers"])
+    raise BlockforgeError(f"this model's {shared.name} stack has no layers{read}")
 
 
 def stacks_of(config: Mapping[str, Any]) -> dict[str | None, list[ModelLayer]]:
     """The layers of each stack that has any. An entry without `stacks` has one, with no name."""
-    family, text_config = find_family(config)
-    names: list[str | None] = [*stacks_in(family)] or [None]
-    stacks = {name: one for name in names if (one := _layers_if_any(family, text_config, name))}
-    return stacks or {names[0]: layers_of(family, text_config, names[0])}  # raises the cause
+    names: list[str | None] = [*stack_names(config)] or [None]
+    is_multimodal, stacks = "wraps" in find_model(config), {}
+    for name in names:
+        try:
+            stacks[name] = _layers_if_any(_find_stack(config, name), may_be_empty=len(names) > 1)
+        except BlockforgeError:
+            if not is_multimodal or name == "text":  # a language model is of use without its towers
+                raise
+    stacks = {name: layers for name, layers in stacks.items() if layers}
+    return stacks or {names[0]: layers_of(config, names[0])}  # raises the cause
+
+
+def stack_names(config: Mapping[str, Any]) -> list[str]:
+    model = find_model(config)
+    return tower_names(model, config) or list(stacks_in(model))
+
+
+def _find_stack(config: Mapping[str, Any], stack: str | None) -> _Stack:
+    model = find_model(config)
+    towers = list(model.get("towers") or ())
+    if stack not in towers:  # if the config lacks a tower, `find_tower` says why
+        stack = _chosen_stack(model, stack_names(config), stack)
+    if stack and stack in towers:
+        family, config = find_tower(model, stack, config)
+    else:
+        family, config = find_family(config)
+    return _Stack(_in_stack(family, stack), config, stack)
+
+
+def _layers_if_any(stack: _Stack, may_be_empty: bool) -> list[ModelLayer]:
+    values, formula = ConfigValues(stack.config, stack.family), stack.family["layers"]
+    count = values.required(formula)
+    if isinstance(count, bool) or count not in range(0 if may_be_empty else 1, MAX_LAYERS + 1):
+        read = values.inputs(formula)
+        raise BlockforgeError(f"the layer count must be a number from 1 to {MAX_LAYERS}{read}")
+    return [_layer(stack, number) for number in range(int(count))]
 
 
 def stacks_in(family: Family) -> dict[str, Family]:
@@ -209,33 +242,41 @@ def layouts_in(entry: Family) -> list[Layout]:
     return [form for name in as_list(entry["layout"]) for form in forms_of(name)]
 
 
+def namings_of(entry: Family) -> list[Family]:
+    """The entry under its usual names, and under each of its `other_names`."""
+    return [entry, *(merged(entry, names) for names in entry.get("other_names") or ())]
+
+
 def variants_of(family: Family) -> Iterator[Family]:
     """The entry of a family under each of its stacks and conditions, whatever the config."""
     for stack in stacks_in(family).values() or [{}]:
         entry = merged(family, stack)
-        changes = [{}, entry.get("sparse"), *(entry.get("when") or {}).values()]
-        yield from (merged(entry, one) for one in changes if one is not None)
+        changes = [entry.get("sparse"), *(entry.get("when") or {}).values()]
+        yield from (entry, *(merged(entry, one) for one in changes if one is not None))
 
 
-def _chosen_stack(family: Family, stack: str | None) -> str | None:
-    stacks = stacks_in(family)
+def _chosen_stack(family: Family, names: list[str], stack: str | None) -> str | None:
     stack = family.get("stack_aliases", {}).get(str(stack), stack)
     if stack is None:
-        if len(stacks) > 1 and not family.get("default_stack"):
+        default: str | None = "text" if "wraps" in family else family.get("default_stack")
+        if len(names) > 1 and not default:
             raise BlockforgeError(
                 "this model has several stacks; with --stack or stack=, choose from "
-                + ", ".join(stacks)
+                + ", ".join(names)
             )
-        return family.get("default_stack") or next(iter(stacks), None)
-    if not stacks:
+        return default or next(iter(names), None)
+    if not names:
         raise BlockforgeError(f"{family['name']} has a single stack of layers; leave stack out")
-    if stack not in list(stacks):
-        raise BlockforgeError(f"no stack {shown(stack)}; {suggestion(stack, stacks)}")
+    if stack not in names:
+        raise BlockforgeError(f"no stack {shown(stack)}; {suggestion(stack, names)}")
     return stack
 
 
 def _in_stack(family: Family, stack: str | None) -> Family:
-    if (stack := _chosen_stack(family, stack)) is None:
+    """The entry for its stack of this name or, if it has none such, for its default one."""
+    if stack not in (names := list(stacks_in(family))):
+        stack = _chosen_stack(family, names, None)
+    if stack is None:
         return family
     # A field that only another stack reads is not an unread one, so the formulas that this stack
     # replaces stay in the entry.

@@ -11,7 +11,7 @@ from blockforge.families.catalog import WRAPPER, Family, all_families
 # What a head or a framework adds to a model's name: `FSDPLlamaForCausalLM` is a Llama.
 _AROUND_NAME = re.compile(
     r"^(FSDP|TF|Flax)"
-    r"|(Text)?(For[A-Z]|WithLMHead|(LMHead|DoubleHeads|Encoder|Decoder)?Model|Config).*"
+    r"|(Text)?(For[A-Z]|WithLMHead|(LMHead|DoubleHeads|Encoder|Decoder)?Model|Config|Backbone$).*"
 )
 _ANY_FAMILY = "JevForDecision"  # transformers puts this head on models of several families
 
@@ -38,7 +38,8 @@ def foreign_classes(family: Family, config: Mapping[str, Any]) -> list[ForeignCl
             continue
         other = _families_by_stem().get(stem)
         if other is None or "wraps" not in other:  # a wrapper has no FFN of its own
-            found.setdefault(stem, ForeignClass(field, name, other))
+            comparable = None if other is None or "towers" in other else other
+            found.setdefault(stem, ForeignClass(field, name, comparable))
     return list(found.values())
 
 
@@ -64,7 +65,7 @@ def _stems_of(family: Family) -> set[str]:
 @cache
 def _families_by_stem() -> dict[str, Family]:
     # Wrappers come first, so that `Gemma3` ends up as the language model, whose name it shares.
-    families = sorted(all_families().values(), key=lambda family: "wraps" not in family)
+    families = sorted(all_families().values(), key=lambda one: not {"wraps", "towers"} & one.keys())
     return {stem: family for family in families for stem in _stems_of(family)}
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping
 
 from blockforge.errors import BlockforgeError, shown, suggestion
 from blockforge.layouts.catalog import OWN_LAYOUT, all_layouts, float_ffn, without_inner_norm
-from blockforge.layouts.location import Location, is_inner_norm, is_norm
+from blockforge.layouts.location import Location, is_vector
 from blockforge.layouts.names import joined, parent_of, start_of
 from blockforge.spec import Spec
 
@@ -56,7 +56,7 @@ def in_full(
 def ffn_names(location: Location, spec: Spec) -> set[str]:
     """The stored names of the FFN's float tensors, but for any inner norm."""
     stored = location.stored_tensors(spec.replace(quantization=None))
-    keys = [key for key in stored if not (is_norm(key) or is_inner_norm(key))]
+    keys = [key for key in stored if not is_vector(key)]
     return {name for key in keys for name in stored[key].names}
 
 

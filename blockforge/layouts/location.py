@@ -9,15 +9,24 @@ from blockforge.errors import BlockforgeError
 from blockforge.layouts.catalog import OWN_LAYOUT, Layout, all_layouts, float_ffn
 from blockforge.layouts.names import TensorNames, joined, parent_of, start_of
 from blockforge.layouts.stored_tensor import EXPERT, StoredTensor, numbered
-from blockforge.spec import Spec
+from blockforge.spec import ResidualSpec, Spec
 
 _ATTENTION = re.compile(r"\w*(attn|attention)\w*")
 # Only the usual norms of a layer. One inside the FFN, such as `ffn_layernorm`, must be noticed.
-_LAYERS_NORM = re.compile(r"(ln|norm|layer_?norm)_?(\d|before|after)|(input|final)_layer_?norm")
+_LAYERS_NORM = re.compile(
+    r"(ln|norm|layer_?norm)_?(\d|before|after)|(input|final)_layer_?norm|mlp_ln"
+    r"|(lambda|gamma|ls|layer_scale)_?\d"  # and its layer scales
+)
+LAYER_SCALE = "layer_scale.weight"
 
 
 def is_norm(key: str) -> bool:
     return key.partition(".")[0] in ("norm", "out_norm")
+
+
+def is_vector(key: str) -> bool:
+    """Whether a key is that of a norm or the layer scale, as opposed to a projection's."""
+    return is_norm(key) or is_inner_norm(key) or key.partition(".")[0] == "layer_scale"
 
 
 def is_inner_norm(key: str) -> bool:
@@ -32,6 +41,7 @@ class Location(NamedTuple):
     # tensor keeps the layout's fusing and transposition.
     renamed: Mapping[str, str] = MappingProxyType({})
     passed_over: tuple[str, ...] = ()  # full paths beside the block's tensors that are not its own
+    layer_scale: str = ""  # the full name of that tensor
 
     def stored_tensors(self, spec: Spec) -> dict[str, StoredTensor]:
         """The stored form of each of the block's tensors, by weight key."""
@@ -86,6 +96,12 @@ class Location(NamedTuple):
             found += [name for name in here if not f"{name}.".startswith(starts)]
         return list(dict.fromkeys(found))
 
+    def layer_paths(self, spec: Spec) -> set[str]:
+        """The paths that may be that of the layer which holds the block."""
+        modules = self._modules(spec)
+        around = [one for one in modules if not one.rpartition(".")[2].isdecimal()]
+        return {*modules, *map(parent_of, [*around, *self._norm_paths(spec)])}
+
     def stored_tensor(self, spec: Spec, key: str) -> StoredTensor | None:
         layer, _, tensor = key.rpartition(".")
         stored = self._in_layout(spec, key)
@@ -101,6 +117,8 @@ class Location(NamedTuple):
         return (stored or StoredTensor(names))._replace(names=names, per_expert=bool(experts))
 
     def _in_layout(self, spec: Spec, key: str) -> StoredTensor | None:
+        if key == LAYER_SCALE:
+            return StoredTensor((self.layer_scale,)) if self.layer_scale else None
         if is_norm(key):
             norm, _, tensor = key.partition(".")
             path = dict(zip(spec.norm_names, self.norms, strict=False)).get(norm)
@@ -118,7 +136,7 @@ class Location(NamedTuple):
 
     def _modules(self, spec: Spec) -> set[str]:
         """The paths that hold the projections. All else under them belongs to the FFN too."""
-        if all(is_norm(key) or is_inner_norm(key) for key in self.renamed):
+        if all(map(is_vector, self.renamed)):
             return {self.prefix}
         weights = (self.stored_tensor(spec, f"{path}.weight") for path in spec.projections())
         return {parent_of(one.names[0].removesuffix(".weight")) for one in weights if one}
@@ -127,7 +145,15 @@ class Location(NamedTuple):
 def own_location(spec: Spec, prefix: str = "") -> Location:
     """The block under blockforge's own keys."""
     norms = tuple(joined(prefix, name) for name in spec.norm_names)
-    return Location(joined(prefix, "ffn") if norms else prefix, all_layouts()[OWN_LAYOUT], norms)
+    scale = (
+        joined(prefix, LAYER_SCALE) if isinstance(spec, ResidualSpec) and spec.layer_scale else ""
+    )
+    return Location(
+        joined(prefix, "ffn") if norms else prefix,
+        all_layouts()[OWN_LAYOUT],
+        norms,
+        layer_scale=scale,
+    )
 
 
 def best_locations(spec: Spec, choices: Iterable[Location], names: TensorNames) -> list[Location]:

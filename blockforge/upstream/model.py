@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from blockforge.checkpoint.mismatches import errors_about
 from blockforge.checkpoint.model import OpenModel
 from blockforge.errors import BlockforgeError, shown
-from blockforge.families.catalog import WRAPPER, UnknownFamily, find_family
-from blockforge.families.choosing import Layer, choose_among, choose_layer
+from blockforge.families.catalog import UnknownFamily, find_family, find_model
+from blockforge.families.choosing import Layer, choose_among
+from blockforge.families.layers import layers_of, stack_names
 from blockforge.formats.opening import open_tensors
 from blockforge.sources.folders import ModelSource
 from blockforge.upstream.building import build_on_meta
@@ -46,28 +48,47 @@ class UpstreamModel(OpenModel):
 
     @cached_property
     def stacks(self) -> Mapping[str | None, Sequence[Layer]]:
-        """The table's stacks and a multimodal model's other towers, or else upstream's."""
+        """The table's stacks and a multimodal model's other FFNs, or else upstream's."""
         if self._unknown_family:
             return dict(self._upstream_stacks.items())
+        stacks: dict[str | None, Sequence[Layer]] = dict(self.table_stacks.items())
         if self._is_multimodal and self.has_weights and any(map(_IN_TOWER.search, self.names)):
-            text = self.table_stacks[None]
             try:
-                return dict([("text", text), *self._upstream_stacks.items()])
-            except BlockforgeError as error:  # the language model needs no PyTorch
-                self.why_no_towers = str(error)
-        return self.table_stacks
+                stacks |= self._upstream_stacks.items()
+            except BlockforgeError as error:  # the table's stacks need no PyTorch
+                self.why_no_towers = f"{self._why_not_in_table}, and {error}"
+        return stacks
 
     def choose(self, number: int | None, stack: str | None, residual: bool) -> Layer:
         """One layer. Its number may be left out where all are alike."""
         config = self.require_config()
-        if self._unknown_family or (self._is_multimodal and stack not in (None, "text")):
+        if self._unknown_family:
             stacks = self._upstream_stacks
             with errors_about(config.label):
                 return choose_among(_chosen_stack(stacks, stack), number, residual)
+        layers = self._table_or_tower(stack)
         with errors_about(config.label):
-            return choose_layer(
-                config.data, number, None if self._is_multimodal else stack, residual
-            )
+            return choose_among(layers, number, residual)
+
+    def _table_or_tower(self, stack: str | None) -> Sequence[Layer]:
+        """Upstream's code may have what the table lacks: a projector, or a tower of a new kind."""
+        label = self.require_config().label
+        try:
+            return layers_of(self.config, stack)
+        except BlockforgeError as error:
+            is_tower = stack in ["text", *find_model(self.config).get("towers", ())]
+            is_lacking = isinstance(error, UnknownFamily) or not is_tower
+            if stack is None or not (is_lacking and self._is_multimodal):
+                with errors_about(label):
+                    raise
+            lack = str(error)
+        try:
+            stacks = self._upstream_stacks
+        except BlockforgeError as error:
+            with errors_about(label):
+                raise BlockforgeError(f"{lack}; beyond the table, {error}") from None
+        with errors_about(label):
+            return _chosen_stack(stacks, stack, [str(name) for name in self.table_stacks])
 
     def layers_near(self, prefix: str) -> Sequence[Layer]:
         return self._read_off_code.get(prefix) or super().layers_near(prefix)
@@ -84,30 +105,57 @@ class UpstreamModel(OpenModel):
 
     @cached_property
     def _is_multimodal(self) -> bool:
-        return WRAPPER in find_family(self.config)[1]
+        return "wraps" in find_model(self.config)
+
+    @property
+    def _why_not_in_table(self) -> str:
+        for name in stack_names(self.config):
+            try:
+                layers_of(self.config, name)
+            except BlockforgeError as error:
+                return f"in its {name} stack, {error}"
+        return "the table describes no FFN here"
 
     @cached_property
     def _upstream_stacks(self) -> "dict[str, list[UpstreamLayer]]":
-        config = self.require_config()
+        """Those that the table lacks. Errors name the config unless the family is in the table."""
+        config, unknown = self.require_config(), self._unknown_family
         assert self.checkpoint.folder
-        with errors_about(config.label), quietly():
+        with errors_about(config.label) if unknown else nullcontext(), quietly():
             try:
                 module = build_on_meta(config.data, self.checkpoint.folder, self._is_trusted)
             except BlockforgeError as error:
-                absent = self._unknown_family or "only its language model is in the table"
-                raise BlockforgeError(f"{absent}, and {error}. {_BY_HAND}") from None
+                cause = f"{unknown}, and {error}" if unknown else error
+                raise BlockforgeError(f"{cause}. {_BY_HAND}") from None
             from blockforge.upstream.layers import upstream_stacks  # imports PyTorch
 
             if not (stacks := upstream_stacks(module, self)):
                 raise BlockforgeError(f"found no FFN in upstream's {type(module).__name__}")
-        self.model_class = type(module).__name__
-        if not self._unknown_family:  # the language model stays the table's, with its refusals
-            stacks = {n: one for n, one in stacks.items() if _IN_TOWER.search(one[0].stack_path)}
+        if not unknown:
+            stacks = self._beyond_table(stacks)
+        self.model_class = type(module).__name__ if stacks else ""
         self._read_off_code = {one.prefix: [one] for stack in stacks.values() for one in stack}
         return stacks
 
+    def _beyond_table(
+        self, stacks: "dict[str, list[UpstreamLayer]]"
+    ) -> "dict[str, list[UpstreamLayer]]":
+        """The language model and the table's towers stay the table's, with its refusals."""
+        known = {
+            location.prefix
+            for layers in self.table_stacks.values()
+            for location in layers[0].locations(self.wrappers if self.has_weights else [""])
+        }
+        return {
+            name if name not in self.table_stacks else layers[0].stack_path: layers
+            for name, layers in stacks.items()
+            if _IN_TOWER.search(layers[0].stack_path) and layers[0].prefix not in known
+        }
 
-def _chosen_stack(stacks: "Mapping[str, list[UpstreamLayer]]", name: str | None) -> Sequence[Layer]:
+
+def _chosen_stack(
+    stacks: "Mapping[str, list[UpstreamLayer]]", name: str | None, others: Sequence[str] = ()
+) -> Sequence[Layer]:
     """By its name or its path. An FFN outside the layers, such as a head, is never the default."""
     numbered = [layers for layers in stacks.values() if layers[0].is_numbered]
     if name is None and len(choices := numbered or list(stacks.values())) == 1:
@@ -116,4 +164,5 @@ def _chosen_stack(stacks: "Mapping[str, list[UpstreamLayer]]", name: str | None)
         if name in (short_name, layers[0].stack_path):
             return layers
     problem = "this model has several stacks" if name is None else f"no stack {shown(name)}"
-    raise BlockforgeError(f"{problem}; with --stack or stack=, choose from {', '.join(stacks)}")
+    names = ", ".join([*others, *stacks])
+    raise BlockforgeError(f"{problem}; with --stack or stack=, choose from {names}")

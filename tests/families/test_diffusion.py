@@ -159,11 +159,9 @@ def test_flux2s_fused_halves_are_read_as_diffusers_converts_them(tmp_path):
         bf.load_weights(block, tmp_path, "double_blocks.1.img_mlp")
 
 
-def test_without_a_config_hunyuan_dits_norm_is_not_guessed(tmp_path):
+def test_without_a_config_hunyuan_dits_norm_is_not_taken_for_cross_attentions(tmp_path):
     block = bf.build(spec_of(config_of(model := cases.HUNYUAN_DIT.model()), residual=True))
-    with pytest.raises(bf.BlockforgeError, match=r"cannot tell.*1\.norm3"):
-        bf.load_weights(block, write(tmp_path, model.state_dict()), "blocks.1.ff")
-    bf.load_weights(block, tmp_path, "blocks.1.ff", key_map={"norm": "blocks.1.norm3"})
+    bf.load_weights(block, write(tmp_path, model.state_dict()), "blocks.1.ff")
     assert_same_half(block, observe(model, cases.HUNYUAN_DIT.halves[None], cases.HUNYUAN_DIT.run))
 
 

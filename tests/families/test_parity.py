@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from families import diffusion_cases
+from families import diffusion_cases, vision_audio_cases
 from families.cases import CASES, DEEPSEEK_V4, MINIMAX_M3, WRAPPED_CASES, assert_matches, config_for
 from families.upstream import (
     Seen,
@@ -96,6 +96,7 @@ def test_every_family_has_a_case():
     covered |= {case[0] for case in RELABELLED_CASES} | diffusion_cases.FAMILIES
     covered |= {"jina_bert", "mimo", "nemotron-nas", "mistral-params"}  # with tests of their own
     covered |= {name for name in all_families() if name.startswith("gguf")}  # in tests/formats
+    covered |= vision_audio_cases.COVERED
     assert covered == set(all_families())
 
 

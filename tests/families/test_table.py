@@ -9,7 +9,7 @@ from blockforge.families.choosing import choose_layer
 from blockforge.families.entry_schema import FamilyEntry
 from blockforge.families.unread_fields import fields_read_by
 
-FAMILIES = [family for family in all_families().values() if "wraps" not in family]
+FAMILIES = [family for family in all_families().values() if "defaults" in family]
 
 
 def test_every_entry_is_valid():

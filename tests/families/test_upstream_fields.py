@@ -43,6 +43,9 @@ NO_BEARING = re.compile(
             r"per_layer_config",  # its overrides are judged like any other field
             r"ffn|no_op|replace_with_linear",  # read from Nemotron-NAS's `block_configs`
             r"vocab_size",
+            # Vision and speech: training, positions, and the parts before and after the layers.
+            r"drop_path_rate|layerdrop|use_relative_position_bias|patch_size|.*bucket.*",
+            r"adapter_\w+|tdnn_\w+|output_hidden_size|sscp_\w+|projector_\w+|pixel_shuffle_ratio",
         ]
     )
 )
@@ -50,11 +53,12 @@ FAMILIES = {name: family for name, family in all_families().items() if "ffn" in 
 
 
 @cache
-def fields_read_in(path):
+def fields_read_in(path, tower):
     found = set()
     for definition in ast.parse(path.read_text(encoding="utf-8")).body:
         name = definition.name if isinstance(definition, ast.ClassDef) else ""
-        if OF_THE_BLOCK.search(name) and not OF_OTHER_PARTS.search(name):
+        is_in_part = tower in name if tower else not OF_OTHER_PARTS.search(name)
+        if OF_THE_BLOCK.search(name) and is_in_part:
             for node in ast.walk(definition):
                 match node:
                     case ast.Attribute(owner, field, ast.Load()) | ast.Call(
@@ -87,7 +91,8 @@ def upstream_fields(name):
         files.append(
             Path(mlx_lm.__file__).parent / "models" / f"{MODEL_REMAPPING.get(one, one)}.py"
         )
-    return {field for file in files if file.exists() for field in fields_read_in(file)}
+    tower = next((word for word in ("Vision", "Audio") if word.lower() in name), None)
+    return {field for file in files if file.exists() for field in fields_read_in(file, tower)}
 
 
 def test_every_field_that_upstream_reads_is_accounted_for():

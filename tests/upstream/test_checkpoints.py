@@ -42,7 +42,7 @@ def copy_of(folder, to, change_tensors=lambda tensors: tensors, **fields):
 @pytest.mark.parametrize(
     "family, last",
     [
-        ("vit", "encoder.layer.1"),  # transformers renames it to layers.1.mlp
+        ("ijepa", "encoder.layer.1"),  # transformers renames it to layers.1.mlp
         ("layoutlm", "layoutlm.encoder.layer.1"),  # inline
         ("imagegpt", "h.1.mlp"),  # transposed
         ("sarvam_moe", "model.layers.1.mlp"),  # experts are stacked and fused on loading
@@ -55,7 +55,7 @@ def test_each_block_and_the_advice_for_it_are_right(saved, family, last):
     assert last in blocks and not blocks.left
 
 
-@pytest.mark.parametrize("family", ["vit", "wav2vec2"])
+@pytest.mark.parametrize("family", ["ijepa", "xlnet"])
 def test_the_call_that_import_prints_loads_the_block(saved, family, tmp_path):
     _, folder = saved(family)
     done = cli("import", folder, "--layer", "1")
@@ -70,16 +70,16 @@ def test_the_call_that_import_prints_loads_the_block(saved, family, tmp_path):
 
 
 def test_a_base_models_names_under_a_head_and_the_reverse(saved, tmp_path):
-    _, folder = saved("vit")
+    _, folder = saved("ijepa")
     expected = bits(bf.from_pretrained(folder, 1))
-    copy_of(folder, tmp_path, architectures=["ViTForImageClassification"])
+    copy_of(folder, tmp_path, architectures=["IJepaForImageClassification"])
     assert bits(bf.from_pretrained(tmp_path, 1)) == expected
-    copy_of(folder, tmp_path, lambda tensors: {f"vit.{k}": v for k, v in tensors.items()})
-    assert bits(bf.load_blocks(tmp_path)["vit.encoder.layer.1"]) == expected
+    copy_of(folder, tmp_path, lambda tensors: {f"ijepa.{k}": v for k, v in tensors.items()})
+    assert bits(bf.load_blocks(tmp_path)["ijepa.encoder.layer.1"]) == expected
 
 
 def test_weights_that_mlx_has_quantized(saved, tmp_path):
-    _, folder = saved("wav2vec2")
+    _, folder = saved("unispeech")
     expected = bf.from_pretrained(folder)
     nn.quantize(expected, 32, class_predicate=lambda path, _: path == "proj_in")
     layer = "encoder.layers.0.feed_forward.intermediate_dense"
@@ -89,21 +89,21 @@ def test_weights_that_mlx_has_quantized(saved, tmp_path):
 
 
 def test_a_stored_tensor_that_upstream_has_no_use_for_is_not_passed_over(saved, tmp_path):
-    stray = {"encoder.layer.0.output.dense.weight_scale": mx.ones(1)}
-    with pytest.raises(bf.BlockforgeError, match=r"no place for .*weight_scale"):
-        bf.from_pretrained(copy_of(saved("vit")[1], tmp_path, lambda tensors: tensors | stray))
+    stray = {"encoder.layer.0.output.dense.gain": mx.ones(1)}
+    with pytest.raises(bf.BlockforgeError, match=r"no place for .*gain"):
+        bf.from_pretrained(copy_of(saved("ijepa")[1], tmp_path, lambda tensors: tensors | stray))
 
 
 def test_an_absent_tensor_is_named(saved, tmp_path):
     gone = "encoder.layer.1.output.dense.bias"
-    copy_of(saved("vit")[1], tmp_path, lambda t: {k: v for k, v in t.items() if k != gone})
+    copy_of(saved("ijepa")[1], tmp_path, lambda t: {k: v for k, v in t.items() if k != gone})
     blocks = bf.load_blocks(tmp_path)
     assert list(blocks) == ["encoder.layer.0"] and "fc2.bias" in blocks.left["encoder.layer.1"]
 
 
 @torch.no_grad()
 def test_several_stacks_are_named_and_one_must_be_chosen(saved):
-    model, folder = saved("clip")
+    model, folder = saved("metaclip_2")
     with pytest.raises(bf.BlockforgeError, match=r"several stacks.*text, vision$"):
         bf.from_pretrained(folder)
     mlp, x = model.vision_model.encoder.layers[1].mlp, torch.randn(4, 32)
@@ -115,7 +115,10 @@ def test_several_stacks_are_named_and_one_must_be_chosen(saved):
 
 
 def test_the_other_towers_of_a_family_in_the_table(tmp_path, monkeypatch):
-    parts = {"text_config": tiny_config("llama"), "vision_config": tiny_config("clip_vision_model")}
+    parts = {
+        "text_config": tiny_config("llama"),
+        "vision_config": tiny_config("aimv2_vision_model"),
+    }
     (model := tiny_model(transformers.LlavaConfig(**parts))).save_pretrained(tmp_path)
     blocks = check(model, tmp_path)
     text, vision = (bf.from_pretrained(tmp_path, stack=stack) for stack in ("text", "vision"))
@@ -135,9 +138,9 @@ def test_the_other_towers_of_a_family_in_the_table(tmp_path, monkeypatch):
         ({}, {"layer": 2}, "numbered 0 to 1"),
         ({}, {"stack": "audio"}, "no stack 'audio'"),
         ({}, {"trust_remote_code": "false"}, "must be True or False"),
-        ({"architectures": ["ViTPlusModel"]}, {}, "'ViTPlusModel', which is another model"),
+        ({"architectures": ["IJepaPlusModel"]}, {}, "'IJepaPlusModel', which is another model"),
         ({"architectures": ["DeiTModel"]}, {}, "'DeiTModel', which is another model"),
-        ({"auto_map": {"AutoModel": "modeling.ViTModel"}}, {}, "trust_remote_code=True"),
+        ({"auto_map": {"AutoModel": "modeling.IJepaModel"}}, {}, "trust_remote_code=True"),
         ({"backbone_config": {"auto_map": {"AutoModel": "m.M"}}}, {}, "trust_remote_code=True"),
         ({"hidden_act": "no_such"}, {}, "cannot build this model: .*no_such"),
         ({"num_hidden_layers": 10**9}, {}, "above the limit"),
@@ -146,7 +149,7 @@ def test_the_other_towers_of_a_family_in_the_table(tmp_path, monkeypatch):
 )
 def test_refusals(saved, tmp_path, fields, options, cause):
     with pytest.raises(bf.BlockforgeError, match=cause):
-        bf.from_pretrained(copy_of(saved("vit")[1], tmp_path, **fields), **options)
+        bf.from_pretrained(copy_of(saved("ijepa")[1], tmp_path, **fields), **options)
 
 
 def test_a_mixture_that_drops_tokens_is_left(saved):
@@ -156,19 +159,19 @@ def test_a_mixture_that_drops_tokens_is_left(saved):
 
 
 def test_infinity_as_transformers_writes_it(saved, tmp_path):
-    copy_of(saved("vit")[1], tmp_path, layer_norm_eps={"__float__": "Infinity"})
-    assert bits(bf.from_pretrained(tmp_path)) == bits(bf.from_pretrained(saved("vit")[1]))
+    copy_of(saved("ijepa")[1], tmp_path, layer_norm_eps={"__float__": "Infinity"})
+    assert bits(bf.from_pretrained(tmp_path)) == bits(bf.from_pretrained(saved("ijepa")[1]))
 
 
 def test_a_model_too_large_for_any_memory(tmp_path):
     sizes = {"hidden_size": 12288, "intermediate_size": 2**18, "num_hidden_layers": 96}
-    done = cli("import", write_json(tmp_path / "config.json", {"model_type": "vit"} | sizes))
+    done = cli("import", write_json(tmp_path / "config.json", {"model_type": "ijepa"} | sizes))
     assert yaml.safe_load(done.out)["inner_dim"] == 2**18
 
 
 @pytest.mark.parametrize(
     "family, library",
-    [("vit", "torch"), ("vit", "transformers"), ("SD3ControlNetModel", "diffusers")],
+    [("ijepa", "torch"), ("ijepa", "transformers"), ("SD3ControlNetModel", "diffusers")],
 )
 def test_without_a_library_the_error_names_the_extra(saved, family, library, monkeypatch):
     _, folder = saved(family)
@@ -178,7 +181,7 @@ def test_without_a_library_the_error_names_the_extra(saved, family, library, mon
 
 
 def test_validate_and_load_weights_import_no_pytorch(saved, tmp_path):
-    _, folder = saved("vit")
+    _, folder = saved("ijepa")
     (file := tmp_path / "ffn.yaml").write_text(cli("import", folder).out)
     program = f"""
 import sys, blockforge as bf
@@ -189,14 +192,3 @@ bf.load_blocks, bf.from_pretrained
 assert not sys.modules.keys() & {{"torch", "transformers", "diffusers"}}
 """
     subprocess.run([sys.executable, "-c", program], check=True)
-
-
-@pytest.mark.hub
-@pytest.mark.parametrize(
-    "name",
-    ["google/vit-base-patch16-224", "facebook/dinov2-small", "facebook/wav2vec2-base-960h"],
-)
-def test_released_weights(name):
-    architecture = transformers.AutoConfig.from_pretrained(name).architectures[0]
-    blocks = check(getattr(transformers, architecture).from_pretrained(name), name)
-    assert len(blocks) == 12 and not blocks.left

@@ -72,7 +72,7 @@ def assert_is_silu(block, wide, narrow):
     assert relative_error(block(x), nn.silu(x @ wide.T) @ narrow.T) < 1e-5
 
 
-@pytest.mark.parametrize("model_type", ["novel", "vit"])
+@pytest.mark.parametrize("model_type", ["novel", "ijepa"])
 def test_it_runs_only_when_it_is_trusted(tmp_path, mark, model_type):
     weights = write_model(tmp_path, mark, model_type=model_type)
     for load in (bf.from_pretrained, bf.load_blocks):

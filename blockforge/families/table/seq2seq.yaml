@@ -83,7 +83,12 @@ whisper:
   like: mbart
   # MLX's conversions have OpenAI's own fields, and an FFN four times as wide as the model.
   recognise: [[n_audio_state, n_text_state]]
-  stacks: {decoder: {dim: =n_text_state or d_model}}
+  stacks:
+    encoder:
+      other_names: [{block: "encoder.blocks.{layer}", norms: [mlp_ln], layout: mlx-whisper}]
+    decoder:
+      dim: =n_text_state or d_model
+      other_names: [{block: "decoder.blocks.{layer}", norms: [mlp_ln], layout: mlx-whisper}]
   defaults:
     d_model: =n_audio_state or 384
     encoder_layers: =n_audio_layer or 4
