@@ -170,9 +170,7 @@ HunyuanDiT2DModel:
       block: blocks.{layer}
       module: ff
       # Tencent's files exchange the names of this norm and the cross-attention's.
-      roots:
-        blocks: &tencents-names {block: "{layer}", module: mlp, norms: [norm2], layout: fc}
-        model.blocks: *tencents-names
+      other_names: [{module: mlp, norms: [norm2], layout: fc}]
       when: *activation-fn
     text_embedder:
       layers: =1
