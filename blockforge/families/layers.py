@@ -256,7 +256,8 @@ def variants_of(family: Family) -> Iterator[Family]:
 
 
 def _chosen_stack(family: Family, names: list[str], stack: str | None) -> str | None:
-    stack = family.get("stack_aliases", {}).get(str(stack), stack)
+    aliases: Mapping[str, str | None] = family.get("stack_aliases", {})
+    stack = aliases.get(str(stack), stack)
     if stack is None:
         default: str | None = "text" if "wraps" in family else family.get("default_stack")
         if len(names) > 1 and not default:
