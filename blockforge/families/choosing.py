@@ -43,7 +43,7 @@ def choose_among(layers: Sequence[AnyLayer], number: int | None, residual: bool)
     """The layer with this number, which may be left out where all layers are alike."""
     if number is None:
         _require_alike(layers, residual)
-        return layers[0]
+        return next((layer for layer in layers if layer.has_ffn), layers[0])
     by_number = {layer.number: layer for layer in layers}
     if isinstance(number, bool) or not isinstance(number, Integral) or number not in by_number:
         last = len(layers) - 1

@@ -22,7 +22,7 @@ VISION |= {"num_attention_heads": 2, "image_size": 8}
 NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3", ".mlp.": ".feed_forward."}
 NAMES |= {"block_sparse_moe": "feed_forward", "post_attention_layernorm": "ffn_norm"}
 NAMES |= {"vision_tower": "vision_encoder", "language_model.": "", "model.": ""}
-either_config = pytest.mark.parametrize("with_params", [True], ids=["params"])
+either_config = pytest.mark.parametrize("with_params", [True, False], ids=["params", "config"])
 
 
 def consolidate(model, folder, params):

@@ -5,7 +5,15 @@ import json
 import pytest
 import torch
 from families import diffusion_cases, vision_audio_cases
-from families.cases import CASES, DEEPSEEK_V4, MINIMAX_M3, WRAPPED_CASES, assert_matches, config_for
+from families.cases import (
+    CASES,
+    DEEPSEEK_V4,
+    MINIMAX_M3,
+    STEP,
+    WRAPPED_CASES,
+    assert_matches,
+    config_for,
+)
 from families.upstream import (
     Seen,
     assert_computes,
@@ -65,6 +73,12 @@ RELABELLED_CASES = [
         lambda config: ("config.json", config | {"model_type": "minimax_m3"}),
     ),
     (
+        "step3p7_text",
+        ("step3p7", {"text_config": ("step3p5", STEP)}),
+        {},
+        lambda config: ("config.json", config["text_config"] | {"model_type": "step3p7"}),
+    ),
+    (
         "gemma3n",  # its vision tower needs timm
         ("gemma3n_text", {}),
         {"model.": "model.language_model."},
@@ -95,6 +109,7 @@ def test_every_family_has_a_case():
     covered = {case.values[0] for case in CASES} | {text for _, text, _ in WRAPPED_CASES}
     covered |= {case[0] for case in RELABELLED_CASES} | diffusion_cases.FAMILIES
     covered |= {"jina_bert", "mimo", "nemotron-nas", "mistral-params"}  # with tests of their own
+    covered |= {"kimi_k3"}  # only there to name the cause of its refusal
     covered |= {name for name in all_families() if name.startswith("gguf")}  # in tests/formats
     covered |= vision_audio_cases.COVERED
     assert covered == set(all_families())
@@ -118,7 +133,7 @@ def test_matches_transformers(model_type, changes, tmp_path):
     [pytest.param(*case[1:], id=case[0]) for case in RELABELLED_CASES],
 )
 def test_matches_under_released_names(case, renames, config_file, tmp_path):
-    model = tiny_model(tiny_config(case[0], **case[1]))
+    model = tiny_model(config_for(*case))
     _save_renamed(model, renames, tmp_path / "model.safetensors")
     name, config = config_file(model.config.to_dict())
     (tmp_path / name).write_text(json.dumps(config))

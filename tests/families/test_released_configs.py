@@ -40,6 +40,8 @@ STEP |= {"text_config": LIMITS | {"model_type": "step3p5", "need_fp32_gate": Tru
 
 KIMI_K3 = {"model_type": "kimi_linear", "hidden_act": "situ", "routed_expert_hidden_size": 3584}
 KIMI_K3 = {"model_type": "kimi_k3", "text_config": KIMI_K3}
+NEMOTRON_SUPER = {"model_type": "nemotron_h", "moe_latent_size": 1024}
+NEMOTRON_SUPER |= {"hybrid_override_pattern": "MEMEMEM*E"}
 
 
 def nemotron_nas(*ffns):
@@ -64,6 +66,8 @@ SUPER_49B = nemotron_nas(*({"ffn_mult": mult} for mult in (2.625, 5.25, 1.0, 3.2
         (V4_PRO, 3, {"score": "sqrtsoftplus", "scale": 2.5, "shared.clamp": 10}),
         (STEP, 42, {"ffn.expert.clamp": None, "ffn.shared.clamp": None}),
         (STEP, 44, {"ffn.expert.clamp": 7, "ffn.shared.clamp": 16}),
+        (FLAT_STEP, 2, {"ffn.inner_dim": 11264}),
+        (FLAT_STEP, 42, {"ffn.num_experts": 288, "ffn.scale": 3}),
         *[(SUPER_49B, n, {"ffn.inner_dim": w}) for n, w in enumerate([14336, 28672, 5632, 17920])],
     ],
 )
@@ -80,6 +84,9 @@ def test_the_spec(config, layer, fields):
         (V4_PRO, 3, "several residual streams"),
         (V4_PRO | {"norm_topk_prob": False}, 3, "norm_topk_prob"),
         (SGLANGS_V4, 3, "leaves out the experts' scale"),
+        (FLAT_STEP, 43, "leaves out its limits"),
+        (KIMI_K3, 0, "SiTU"),
+        (NEMOTRON_SUPER, None, "a narrower space"),  # and not that its first layer has no FFN
         (KOLORS | {"inner_hidden_size": 16384}, 0, "the first ChatGLM"),
         (nemotron_nas({"ffn_mult": 1, "sparsify": ["2:4"]}), 0, "block_configs.0.ffn.sparsify"),
         (nemotron_nas({"ffn_mult": 1, "hidden_act": "relu"}), 0, "block_configs.0.ffn.hidden_act"),

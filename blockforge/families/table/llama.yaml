@@ -145,66 +145,68 @@ minicpm3:
     rms_norm_eps: 1.0e-5, scale_depth: 1.4}
 
 # No biases, whatever the config says.
-mistral:
+qwen2:
   like: llama
   ffn: {bias: false}
+  defaults: {intermediate_size: 22016}
+mistral:
+  like: qwen2
+  # As in consolidated.safetensors.
+  other_names: [{module: feed_forward, norms: [ffn_norm], layout: meta}]
   defaults: {intermediate_size: 14336}
 diffllama:
-  like: mistral
+  like: qwen2
   defaults: {num_hidden_layers: 16, hidden_size: 2048, intermediate_size: 8192,
     rms_norm_eps: 1.0e-5}
 hunyuan_v1_dense:
-  like: mistral
+  like: qwen2
   classes: [HunYuanDenseV1]
   defaults: {intermediate_size: 11008, rms_norm_eps: 1.0e-5}
 ministral: {like: mistral}
 ministral3:
   like: mistral
   defaults: {num_hidden_layers: 34, rms_norm_eps: 1.0e-5}
-qwen2:
-  like: mistral
-  defaults: {intermediate_size: 22016}
 mimo: {like: qwen2}
 qwen2_vl_text:
-  like: mistral
+  like: qwen2
   defaults: {num_hidden_layers: 80, hidden_size: 8192, intermediate_size: 29568,
     rms_norm_eps: 1.0e-5}
 qwen2_5_vl_text:
-  like: mistral
+  like: qwen2
   defaults: {num_hidden_layers: 80, hidden_size: 8192, intermediate_size: 29568,
     rms_norm_eps: 1.0e-5}
 qwen3:
-  like: mistral
+  like: qwen2
   defaults: {intermediate_size: 22016}
 qwen3_vl_text:
-  like: mistral
+  like: qwen2
   defaults: {intermediate_size: 22016}
 youtu:
-  like: mistral
+  like: qwen2
   defaults: {hidden_size: 2048, intermediate_size: 6144}
 qwen3_5_text:
-  like: mistral
+  like: qwen2
   residual: {norm: {offset: 1}}
   offset_stored_with_conv: linear_attn.conv1d.weight
   defaults: {intermediate_size: 12288}
 cohere:
-  like: mistral
+  like: qwen2
   no_residual: attention runs in parallel with the FFN
   defaults: {num_hidden_layers: 40, hidden_size: 8192, intermediate_size: 22528}
 cohere2: {like: cohere}
 stablelm:
-  like: mistral
+  like: qwen2
   residual: {norm: {type: layer, eps: =layer_norm_eps}}
   when:
     =use_parallel_residual: {no_residual: attention runs in parallel with the FFN}
   defaults: {hidden_size: 2560, intermediate_size: 6912, layer_norm_eps: 1.0e-5,
     use_parallel_residual: false}
 olmo:
-  like: mistral
+  like: qwen2
   residual: {norm: {type: layer, eps: 1.0e-5, affine: false}}
   defaults: {intermediate_size: 11008}
 olmo2:
-  like: mistral
+  like: qwen2
   residual: {placement: output}
   norms: [post_feedforward_layernorm]
   defaults: {intermediate_size: 11008, rms_norm_eps: 1.0e-5}
@@ -223,7 +225,7 @@ olmo_hybrid:
       old_norms: [feedforward_layer_norm]
   defaults: {hidden_size: 3840, rms_norm_eps: 1.0e-6, layer_types: null}
 lfm2:
-  like: mistral
+  like: qwen2
   ffn: {activation: silu}
   residual: {norm: {eps: =norm_eps}}
   module: feed_forward
@@ -242,7 +244,7 @@ lfm2:
 
 # Gate and up in one tensor.
 phi3:
-  like: mistral
+  like: qwen2
   layout: phi3
   defaults: {hidden_size: 3072, intermediate_size: 8192, rms_norm_eps: 1.0e-5}
 glm:
@@ -273,7 +275,7 @@ chatglm:
     inner_hidden_size: null}
 
 gemma:
-  like: mistral
+  like: qwen2
   # The released configs say `gelu`, but the models were trained with the tanh form.
   ffn: {activation: ='gelu_tanh' if hidden_act == 'gelu' else hidden_act}
   residual: {norm: {offset: 1}}

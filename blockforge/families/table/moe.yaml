@@ -2,6 +2,7 @@
 
 mixtral:
   like: mistral
+  other_names: [{module: feed_forward, norms: [ffn_norm]}]
   sparse: {if: true, module: [block_sparse_moe, mlp], layout: mixtral}
   moe:
     num_experts: =num_local_experts
@@ -13,6 +14,7 @@ mixtral:
   aliases: {num_local_experts: num_experts}
 minimax:
   like: mixtral
+  other_names: null
   no_residual: the skip starts after the norm
   family_by_class: {MiniMaxM2ForCausalLM: minimax_m2}
   ignores: {mlp_alpha_factor: &skip it scales the skip connection or the branch,
@@ -20,12 +22,14 @@ minimax:
     shared_moe_mode: &no_shared there is no shared expert}
 minimax_m2:
   like: mixtral
+  other_names: null
   moe: {score: sigmoid, selection_bias: true}
   ignores: {mlp_intermediate_size: no layer is dense, shared_moe_mode: *no_shared}
   defaults: {num_hidden_layers: 62, hidden_size: 3072, intermediate_size: 1536,
     rms_norm_eps: 1.0e-6, num_local_experts: 256, num_experts_per_tok: 8}
 granitemoe:
   like: mixtral
+  other_names: null
   sparse: {module: block_sparse_moe, layout: granite-moe}
   residual: {scale: =residual_multiplier}
   defaults: {intermediate_size: 11008, rms_norm_eps: 1.0e-6, residual_multiplier: 1.0}
@@ -47,6 +51,7 @@ granitemoehybrid:
   defaults: {shared_intermediate_size: 1024}
 hunyuan_v1_moe:
   like: mixtral
+  other_names: null
   classes: [HunYuanMoEV1, HunYuan]
   sparse: {module: mlp, layout: hunyuan}
   moe:
@@ -56,7 +61,7 @@ hunyuan_v1_moe:
   defaults: {intermediate_size: 11008, num_experts: 1, moe_topk: 1}
   aliases: {num_experts: num_local_experts, moe_topk: num_experts_per_tok}
 jamba:
-  like: mistral
+  like: qwen2
   module: feed_forward
   norms: [pre_ff_layernorm]
   sparse:
@@ -64,11 +69,12 @@ jamba:
     layout: jamba
   moe: {num_experts: =num_experts, top_k: =num_experts_per_tok, expert: {}, score: softmax,
     renormalize: false}
-  defaults: {num_experts: 16, expert_layer_offset: 1, expert_layer_period: 2,
-    num_experts_per_tok: 2}
+  defaults: {intermediate_size: 14336, num_experts: 16, expert_layer_offset: 1,
+    expert_layer_period: 2, num_experts_per_tok: 2}
   aliases: {num_experts: num_local_experts}
 gpt_oss:
   like: mixtral
+  other_names: null
   ffn: {activation: quick_gelu, bias: true, clamp: =swiglu_limit, up_offset: 1}
   sparse: {module: mlp, layout: gpt-oss}
   moe: {router_bias: true}
@@ -79,6 +85,7 @@ gpt_oss:
     num_local_experts: 128, num_experts_per_tok: 4, swiglu_alpha: 1.702}
 llama4_text:
   like: mixtral
+  other_names: null
   ffn: {inner_dim: =intermediate_size_mlp}
   module: feed_forward
   sparse:
@@ -96,7 +103,7 @@ llama4_text:
     intermediate_size: 8192}
 
 olmoe:
-  like: mistral
+  like: qwen2
   sparse: {if: true, layout: qwen-moe}
   moe:
     num_experts: =num_experts
@@ -201,7 +208,7 @@ deepseek_v2:
     topk_group: null, norm_topk_prob: false}
   aliases: {n_routed_experts: num_experts}
 deepseek_v3:
-  like: mistral
+  like: qwen2
   sparse: {if: =layer >= first_k_dense_replace, layout: deepseek}
   moe:
     num_experts: =n_routed_experts
@@ -306,6 +313,9 @@ kimi_linear:
   module: [mlp, block_sparse_moe]
   sparse: {layout: [kimi-linear, exaone-moe]}
   moe: {num_experts: =num_local_experts, score: =moe_router_activation_func}
+  when:
+    =hidden_act == 'situ':
+      refuse: Kimi K3's activation, SiTU, puts soft caps on the gate and on up
   ignores: {use_grouped_topk: num_expert_group gives the groups}
   defaults: {moe_router_activation_func: sigmoid,
     first_k_dense_replace: 1, num_hidden_layers: 27, hidden_size: 2304,
@@ -315,7 +325,7 @@ kimi_linear:
     n_shared_experts: num_shared_experts, norm_topk_prob: moe_renormalize,
     n_group: num_expert_group}
 afmoe:
-  like: mistral
+  like: qwen2
   residual: {placement: sandwich}
   norms: [pre_mlp_layernorm, post_mlp_layernorm]
   sparse: {if: =layer >= num_dense_layers, layout: afmoe}
@@ -332,7 +342,7 @@ afmoe:
     intermediate_size: 6144, rms_norm_eps: 1.0e-5, num_dense_layers: 1, num_experts: 64,
     num_experts_per_tok: 6, moe_intermediate_size: 1408, num_shared_experts: 2, route_scale: 1.0}
 laguna:
-  like: mistral
+  like: qwen2
   sparse:
     if: "=mlp_layer_types[layer] == 'sparse' if mlp_layer_types else layer > 0"
     layout: laguna
@@ -354,7 +364,7 @@ laguna:
     shared_expert_intermediate_size: 512, moe_routed_scaling_factor: 1.0,
     moe_router_logit_softcapping: 0.0, moe_apply_router_weight_on_input: false}
 lfm2_moe:
-  like: mistral
+  like: qwen2
   ffn: {activation: silu}
   residual: {norm: {eps: =norm_eps}}
   module: feed_forward
@@ -500,6 +510,13 @@ step3p5:
     moe_router_scaling_factor: 1.0, swiglu_limits: null, swiglu_limits_shared: null}
   aliases: {n_routed_experts: [moe_num_experts, num_local_experts], num_experts_per_tok: moe_top_k,
     share_expert_dim: share_expert_dims}
+# A config of Step 3.7 that was cut down to its language model's fields.
+step3p7_text:
+  like: step3p5
+  classes: [Step3p7Flash]
+  when:
+    =layer >= 43 and None in [swiglu_limits, swiglu_limits_shared]:
+      refuse: the released model clamps this layer, and the config leaves out its limits
 dbrx:
   layers: =n_layers
   dim: =d_model

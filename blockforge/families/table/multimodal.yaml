@@ -29,6 +29,7 @@ kimi_k25:
   changes: {block: ["layers.{layer}", "blocks.{layer}"]}
   towers:
     vision: {family: kimi_k25_vision, config: vision_config, under: vision_tower}
+kimi_k3: {wraps: kimi_linear}
 llama4:
   wraps: llama4_text
   towers:
@@ -36,7 +37,10 @@ llama4:
 llava:
   wraps: llama
   towers:
-    vision: {<<: *siglip, family: clip_vision_model}
+    vision:
+      <<: *siglip
+      family: clip_vision_model
+      under: &pixtrals [vision_tower, vision_encoder]  # the second in Mistral's own files
 minimax_m3_vl:
   wraps: minimax_m3_vl_text
   classes: [MiniMaxM3Sparse]
@@ -45,7 +49,7 @@ minimax_m3_vl:
 mistral3:
   wraps: mistral
   towers:
-    vision: {<<: *siglip, family: pixtral_vision}
+    vision: {<<: *siglip, family: pixtral_vision, under: *pixtrals}
 muse_glimmer:
   wraps: muse_glimmer_text
   towers:
@@ -60,7 +64,7 @@ pixtral:  # as mlx-lm and mlx-vlm use the name; in transformers it is the vision
     vision:
       family: pixtral_vision
       config: vision_config
-      under: vision_tower
+      under: *pixtrals
       changes: {defaults: {hidden_act: silu}}
 qwen2_vl:
   wraps: qwen2_vl_text
@@ -90,6 +94,7 @@ qwen3_5_moe:
     vision: {<<: *qwen, family: qwen3_5_moe_vision}
 step3p7:
   wraps: step3p5
+  without_text_config: step3p7_text
   classes: [Step3p7Flash]
   towers:
     vision: {family: step3p5_vision, config: vision_config, under: vision_model}

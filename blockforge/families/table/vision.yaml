@@ -168,7 +168,7 @@ pixtral_vision:
   block: transformer.layers.{layer}
   module: feed_forward
   norms: [ffn_norm]
-  layout: llama
+  layout: [llama, meta]
   roots: {vision_model: {}}
   classes: [Pixtral]
   defaults: {num_hidden_layers: 24, hidden_size: 1024, intermediate_size: 4096, hidden_act: gelu}
