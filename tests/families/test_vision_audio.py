@@ -252,6 +252,20 @@ def test_a_broken_tower_leaves_the_language_model(tmp_path):
     assert list(yaml.safe_load(done.out)) == ["text"]
 
 
+def test_a_config_alone_gives_the_released_prefixes(tmp_path):
+    file = write_json(
+        tmp_path / "config.json", {"model_type": "llava", "vision_config": {}, **TEXT}
+    )
+    vision = yaml.safe_load(cli("import", file, "--all").out)["vision"][0]
+    assert vision["prefix"] == "vision_tower.vision_model.encoder.layers.{layer}.mlp"
+
+
+def test_a_projector_is_read_off_upstreams_code(tmp_path):
+    multimodal_model("llava", "clip_vision_model", {}).save_pretrained(tmp_path)
+    *layers, last = (blocks := bf.load_blocks(tmp_path))
+    assert len(layers) == 4 and last == "multi_modal_projector" and not blocks.left
+
+
 def test_a_tower_needs_no_pytorch(tmp_path):
     multimodal_model(*TOWERS[0]).save_pretrained(tmp_path)
     program = f"""

@@ -11,7 +11,7 @@ SPEECH |= {"num_conv_pos_embeddings": 4, "num_conv_pos_embedding_groups": 2}
 PRE_NORM = SPEECH | {"do_stable_layer_norm": True}
 SAM = IMAGE | {"mlp_ratio": 1.5, "output_channels": 32, "num_pos_feats": 16, "window_size": 0}
 SAM_PARTS = {
-    "vision_config": ("sam_vision_model", SAM | {"mlp_dim": 40}),
+    "vision_config": ("sam_vision_model", SAM | {"mlp_dim": 40, "intermediate_size": 64}),
     "mask_decoder_config": ("sam_mask_decoder", {"mlp_dim": 24}),
     "prompt_encoder_config": ("sam_prompt_encoder", IMAGE),
 }

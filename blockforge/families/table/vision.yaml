@@ -77,13 +77,20 @@ dinov3_vit:
 clip:
   towers:
     # In old configs, a `_dict` replaces the whole of the tower's config.
-    text: {family: clip_text_model, config: [text_config_dict, text_config], under: text_model}
-    vision:
-      {family: clip_vision_model, config: [vision_config_dict, vision_config], under: vision_model}
+    text: &text-tower
+      family: clip_text_model
+      config: [text_config_dict, text_config]
+      under: text_model
+      changes: &in-tower {block: "encoder.layers.{layer}"}
+    vision: &vision-tower
+      family: clip_vision_model
+      config: [vision_config_dict, vision_config]
+      under: vision_model
+      changes: *in-tower
 clip_text_model:
   like: clip_vision_model
   stacks: {vision: null, text: {}}
-  roots: {text_model: {}}
+  block: ["text_model.encoder.layers.{layer}", "encoder.layers.{layer}"]
   classes: [CLIP]
   defaults: {hidden_size: 512, intermediate_size: 2048}
 clip_vision_model:
@@ -92,18 +99,17 @@ clip_vision_model:
   ffn: {type: plain, inner_dim: =intermediate_size, activation: =hidden_act, bias: true}
   residual: {norm: {type: layer, eps: =layer_norm_eps}}
   stacks: {vision: {}}
-  block: encoder.layers.{layer}
+  block: ["vision_model.encoder.layers.{layer}", "encoder.layers.{layer}"]
   module: mlp
   norms: [layer_norm2]
   layout: fc
-  roots: {vision_model: {}}
   classes: [CLIP, CLIPVision]
   defaults: {num_hidden_layers: 12, hidden_size: 768, intermediate_size: 3072,
     hidden_act: quick_gelu, layer_norm_eps: 1.0e-5}
 siglip:
   towers:
-    text: {family: siglip_text_model, config: text_config, under: text_model}
-    vision: &siglip {family: siglip_vision_model, config: vision_config, under: vision_model}
+    text: {<<: *text-tower, family: siglip_text_model, config: text_config}
+    vision: &siglip {<<: *vision-tower, family: siglip_vision_model, config: vision_config}
     vision_head: *siglip
 siglip_text_model:
   like: clip_text_model
@@ -113,7 +119,8 @@ siglip_text_model:
 siglip_vision_model:
   like: clip_vision_model
   stacks:
-    vision_head: {layers: =1 if vision_use_head else 0, block: head, norms: [layernorm]}
+    vision_head:
+      {layers: =1 if vision_use_head else 0, block: [head, vision_model.head], norms: [layernorm]}
   default_stack: vision
   classes: [Siglip, SiglipVision]
   defaults: {hidden_act: gelu_pytorch_tanh, layer_norm_eps: 1.0e-6, vision_use_head: true}
@@ -146,6 +153,7 @@ sam_vision_model:
   layout: distilbert
   roots: {vision_encoder: {}}
   classes: [SamVision]
+  ignores: {intermediate_size: "the released configs have it, but the width is mlp_dim"}
   defaults: {num_hidden_layers: 12, hidden_size: 768, mlp_ratio: 4.0, mlp_dim: null,
     hidden_act: gelu, layer_norm_eps: 1.0e-6}
 sam_mask_decoder:
@@ -229,7 +237,6 @@ kimi_k25_vision:
   norms: [norm1]  # the release counts from 0, and transformers from 1
   layout: moonvit
   other_names: [{block: "layers.{layer}", norms: [norm2], layout: fc}]
-  roots: null
   defaults: {num_hidden_layers: 27, hidden_size: 1152, intermediate_size: 4304,
     hidden_act: gelu_pytorch_tanh}
   aliases: {num_hidden_layers: vt_num_hidden_layers, hidden_size: vt_hidden_size,
@@ -240,20 +247,17 @@ llama4_vision_model:
   residual: {norm: {eps: 1.0e-5}}
   block: model.layers.{layer}
   norms: [post_attention_layernorm]
-  roots: null
   classes: [Llama4Vision]
   defaults: {num_hidden_layers: 34, intermediate_size: 5632}
 minimax_m3_vl_vision:
   like: clip_vision_model
   block: ["vision_model.encoder.layers.{layer}", "layers.{layer}"]
-  roots: null
   defaults: {num_hidden_layers: 32, hidden_size: 1280, intermediate_size: 5120, hidden_act: gelu}
 muse_glimmer_vision:
   like: clip_vision_model
   residual: {norm: {eps: 1.0e-5}}
   block: layers.{layer}
   norms: [norm2]
-  roots: null
   defaults: {num_hidden_layers: 50, hidden_size: 1536, intermediate_size: 8960, hidden_act: gelu}
 step3p5_vision:
   like: clip_vision_model
@@ -265,7 +269,6 @@ step3p5_vision:
   layout: gpt-bigcode
   other_names:
     - {block: "layers.{layer}", norms: [layernorm_after], layer_scale: lambda_2, layout: fc}
-  roots: null
   classes: [Step3p7Vision]
   defaults: {num_hidden_layers: 47, hidden_size: 1536, mlp_ratio: 5.833333333333333}
   aliases: {num_hidden_layers: layers, hidden_size: width}
