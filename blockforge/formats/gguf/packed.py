@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gguf import GGMLQuantizationType as Type
-from gguf.quants import Q4_K, dequantize
+from gguf.quants import Q4_K
 from numpy.typing import NDArray
 
 from blockforge.spec import Packing
@@ -30,35 +30,48 @@ def float16_at(blocks: Array, start: int) -> Array:
     return blocks[:, start : start + 2].view("<f2").astype(np.float32)
 
 
-def nibbles(pairs: Array, run: int) -> Array:
-    """4-bit codes in order. A run of bytes has codes in its low halves, then in its high ones."""
-    runs = np.ascontiguousarray(pairs).reshape(-1, run)
-    return np.concatenate([runs & 15, runs >> 4], axis=1).reshape(len(pairs), -1)
+def codes_in(packed: Array, bits: int, run: int) -> Array:
+    """One byte for each code, in order. A run of bytes has codes in its lowest bits, then above."""
+    runs = np.ascontiguousarray(packed).reshape(-1, run)
+    fields = [runs >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
+    return np.concatenate(fields, axis=1).reshape(len(packed), -1)
 
 
 def _packed(codes: Array, bits: int) -> Array:
-    """Codes of one byte each as one stream of bits, with the first code lowest."""
+    """Codes of one byte each as one stream of bits, the first lowest. `codes` is overwritten."""
     words = codes.reshape(-1, 8).view("<u8")
     # Each step closes the gap within pairs of neighbours: of 1 code, then of 2, then of 4.
     for count, low in ((1, 0x00FF00FF00FF00FF), (2, 0x0000FFFF0000FFFF), (4, 0xFFFFFFFF)):
-        words = (words & np.uint64(low)) | ((words & ~np.uint64(low)) >> count * (8 - bits))
-    return np.ascontiguousarray(words.view(np.uint8)[:, :bits])
+        later = words & ~np.uint64(low)
+        words ^= later
+        later >>= count * (8 - bits)
+        words |= later
+    return np.ascontiguousarray(words.view(np.uint8)[:, :bits].view(f"V{bits}")).view(np.uint8)
 
 
 def _four_bits(start: int, run: int) -> Decoder:
-    return lambda blocks: _packed(nibbles(blocks[:, start:], run), 4)
+    def weight(blocks: Array) -> Array:
+        pairs = codes_in(blocks[:, start:], 4, run).view("<u2")
+        return (pairs | pairs >> 4).astype(np.uint8)
+
+    return weight
 
 
 def _five_bits(blocks: Array) -> Array:
-    """Q5_0 and Q5_1 end in 32 fifth bits and 32 nibbles."""
+    """Q5_0 and Q5_1 end in 32 fifth bits, and then the other four of each code."""
     fifth = np.unpackbits(np.ascontiguousarray(blocks[:, -20:-16]), bitorder="little")
-    return _packed(nibbles(blocks[:, -16:], 16) | (fifth.reshape(-1, 32) << 4), 5)
+    return _packed(codes_in(blocks[:, -16:], 4, 16) | fifth.reshape(-1, 32) * 16, 5)
 
 
 def _five_bits_k(blocks: Array) -> Array:
-    """Bit n of Q5_K's 32 bytes of fifth bits belongs to group n."""
-    fifth = (blocks[:, None, 16:48] >> np.arange(8, dtype=np.uint8)[:, None]) & 1
-    return _packed(nibbles(blocks[:, 48:], 32) | (fifth.reshape(-1, 256) << 4), 5)
+    return _packed(codes_in(blocks[:, 48:], 4, 32) | codes_in(blocks[:, 16:48], 1, 32) * 16, 5)
+
+
+def _base_three(blocks: Array) -> Array:
+    """TQ1_0's bytes are fractions of 256, whose digits in base 3 are the codes."""
+    runs = ((blocks[:, :32], 5), (blocks[:, 32:48], 5), (blocks[:, 48:52], 4))
+    rests = np.concatenate([run * 3**n for run, digits in runs for n in range(digits)], axis=1)
+    return _packed((rests > 85).view(np.uint8) + (rests > 170), 2)
 
 
 def _k_scales(blocks: Array) -> Array:
@@ -73,12 +86,7 @@ def _field(start: int, times: int = 1) -> Decoder:
     return lambda blocks: float16_at(blocks, start) * times
 
 
-def _ternary(kind: Type, scale_at: int) -> PackedType:
-    def weight(blocks: Array) -> Array:
-        unscaled = blocks.copy()
-        unscaled[:, scale_at:].view("<f2")[:] = 1
-        return _packed((dequantize(unscaled.reshape(-1), kind) + 1).astype(np.uint8), 2)
-
+def _ternary(weight: Decoder, scale_at: int) -> PackedType:
     def scales(blocks: Array) -> Array:
         return float16_at(blocks, scale_at).repeat(2)  # a block is two of MLX's largest groups
 
@@ -103,8 +111,8 @@ PACKED_TYPES = {
     Type.Q4_K: PackedType(_affine(4), _four_bits(16, 32), _k_scales, _k_biases),
     Type.Q5_K: PackedType(_affine(5), _five_bits_k, _k_scales, _k_biases),
     Type.Q1_0: PackedType(_affine(1, 128), lambda b: b[:, 2:].copy(), _field(0, 2), _field(0, -1)),
-    Type.TQ1_0: _ternary(Type.TQ1_0, 52),
-    Type.TQ2_0: _ternary(Type.TQ2_0, 64),
+    Type.TQ1_0: _ternary(_base_three, 52),
+    Type.TQ2_0: _ternary(lambda b: _packed(codes_in(b[:, :64], 2, 32), 2), 64),
     Type.MXFP4: PackedType(Packing(32, 4, "mxfp4"), _four_bits(1, 16), lambda b: b[:, 0].copy()),
     Type.NVFP4: PackedType(Packing(16, 4, "nvfp4"), _four_bits(4, 8), _nvfp4_scales),
 }
