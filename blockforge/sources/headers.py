@@ -28,7 +28,10 @@ _IMPOSTORS = {
     LFS_POINTER: IS_LFS_POINTER,
     b"PK\x03\x04": f"is a zip archive, such as an .npz or a PyTorch pickle. {CONVERT_PICKLE}",
     b"\x80": f"is a pickle, not a safetensors file. {CONVERT_PICKLE}",
-    b"GGUF": "is a GGUF file; from_pretrained and load_weights read one whose name ends in .gguf",
+    b"GGUF": (
+        "is a GGUF file, not a safetensors file. From GGUF, only a model's weights are read, by "
+        "from_pretrained or load_weights, and the file's name must not end in .safetensors"
+    ),
     b"\x93NUMPY": "is a NumPy .npy file, not a safetensors file",
 }
 

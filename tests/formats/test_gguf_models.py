@@ -194,7 +194,9 @@ def test_an_unknown_architecture_is_refused_by_name_and_loads_by_hand(tmp_path):
     tensors = layer_tensors("blk.3", ["Q4_0"] * 3)
     path = write_gguf(tmp_path / "m.gguf", "brand-new", {}, tensors)
     for load in (bf.from_pretrained, bf.load_blocks):
-        with pytest.raises(bf.BlockforgeError, match=r"use load_weights.*'brand-new'"):
+        with pytest.raises(
+            bf.BlockforgeError, match=r"not in the table.*load_weights.*'brand-new'"
+        ):
             load(path)
     block = bf.load_weights(bf.build(SPEC), path, "blk.3")
     assert_computes(block, gated(*weights_of(tensors, "blk.3")))
@@ -214,7 +216,7 @@ def test_a_diffusion_model_keeps_its_own_names_and_config(config_is, tmp_path):
     if config_is == "beside":
         (tmp_path / "config.json").write_text(config)
     if config_is == "absent":
-        with pytest.raises(bf.BlockforgeError, match=r"config\.json beside the file.*'ltxv'"):
+        with pytest.raises(bf.BlockforgeError, match=r"Put the model's config\.json.*'ltxv'"):
             bf.from_pretrained(path)
         spec = {"type": "plain", "dim": DIM, "activation": "gelu_tanh", "dtype": "float32"}
         block = bf.load_weights(bf.build(spec), path, prefix)

@@ -227,6 +227,13 @@ def test_a_file_cut_anywhere_is_refused(tmp_path):
             header.parse_gguf_header("m", size, lambda at, n, cut=content[:size]: cut[at : at + n])
 
 
+def test_a_file_whose_line_endings_were_converted_is_refused(tmp_path):
+    write_llama(path := tmp_path / "m.gguf")
+    content = path.read_bytes()
+    path.write_bytes(content[:2000] + content[2000:].replace(b"\n", b"\r\n"))
+    assert "the file goes on after its last tensor" in refusal(path)
+
+
 def test_no_changed_byte_of_a_header_gives_a_traceback(tmp_path):
     write_gguf(path := tmp_path / "m.gguf", "llama", metadata_for(), layer_tensors(inner=32))
     content, random, refused = path.read_bytes(), np.random.default_rng(0), 0

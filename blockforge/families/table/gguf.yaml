@@ -6,7 +6,7 @@
 # departs from the released models: it has the tanh GELU for the exact one, and ranks DeepSeek-V2's
 # groups as V3's. Its converter adds a norm's offset to the weight, so no entry has an offset.
 
-# Any architecture that has no entry. Its layers are known, so that load_weights can check a spec.
+# Any file that has no entry. Its layers are known, so that load_weights can check a spec.
 gguf:
   layers: =block_count
   dim: =embedding_length
@@ -15,11 +15,15 @@ gguf:
   layout: gguf
   offset_stored_with: blk.
   when:
+    # Each reads the architecture, so that the message names it.
     =architecture != '':
+      refuse: its architecture is not in the table; write the spec by hand, and use load_weights
+    =architecture != '' and not has_llama_cpp_names:
       refuse: >-
-        this GGUF architecture is not in the table. Write the spec by hand and use load_weights;
-        or, if the tensors have the model's own names, put its config.json beside the file
-  defaults: {architecture: null, block_count: null, embedding_length: null}
+        no tensor has llama.cpp's names, such as blk.0.ffn_up. Put the model's config.json beside
+        the file; or write the spec by hand, and use load_weights
+  defaults: {architecture: null, has_llama_cpp_names: true, block_count: null,
+    embedding_length: null}
 
 gguf/qwen2:
   # llama.cpp does not run the layers that predict further tokens.

@@ -53,7 +53,12 @@ def _as_config(metadata: Mapping[str, Any], names: Collection[str]) -> dict[str,
     count = 1 + max((layer for layer, _ in in_layers), default=0)
     architecture = metadata.get("general.architecture")
     if (family := f"gguf/{architecture}") not in all_families() or not in_layers:
-        return {"model_type": "gguf", "architecture": architecture, "block_count": count}
+        return {
+            "model_type": "gguf",
+            "architecture": architecture or None,
+            "has_llama_cpp_names": bool(in_layers),
+            "block_count": count,
+        }
     start = f"{architecture}."
     stated = {
         key.removeprefix(start).replace(".", "_"): value

@@ -102,10 +102,18 @@ class _Parser:
         if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
             raise ValueError(f"general.alignment must be a power of 2, not {shown(alignment)}")
         start = self._position + -self._position % alignment
-        if tensors and start + _data_length(tensors, alignment) > self._size:
-            raise EOFError
+        if tensors:
+            self._check_end(start + _data_length(tensors, alignment), tensors)
         placed = {name: one._replace(offset=start + one.offset) for name, one in tensors.items()}
         return GGUFHeader(metadata, placed)
+
+    def _check_end(self, end: int, tensors: dict[str, TensorInfo]) -> None:
+        """Only padding may follow. A transfer as text adds bytes, and shifts all later values."""
+        if end > self._size:
+            raise EOFError
+        is_end_known = max(tensors.values(), key=lambda one: one.offset).type is not None
+        if is_end_known and end < self._size and any(self._read(end, _FIRST_BYTES)):
+            raise ValueError("the file goes on after its last tensor; fetch it again")
 
     def _count(self, what: str) -> int:
         if (count := self._number(_U64)) > MAX_ENTRIES:

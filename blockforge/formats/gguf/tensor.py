@@ -1,6 +1,7 @@
 """One tensor of a GGUF file: as floats, or with its codes in MLX's packing."""
 
 from collections.abc import Iterator
+from itertools import chain
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -69,18 +70,30 @@ class GGUFTensor(NamedTuple):
             chunks = self._arrays(lambda bytes_: bytes_.view(_UNQUANTIZED[kind]), dtype)
         else:
             chunks = self._arrays(lambda blocks: to_floats(blocks, kind), dtype)
-        return _joined(chunks, dtype).reshape(self.shape)
+        return self._joined(chunks, dtype).reshape(self.shape)
 
     def _packed_arrays(self, packed: PackedType) -> "dict[str, mx.array]":
         from blockforge.backend import mx
 
         words = (mx.array(codes.view("<u4")) for codes in self._chunks(packed.weight))
-        arrays = {"weight": _joined(words, "uint32")}
+        arrays = {"weight": self._joined(words, "uint32")}
         dtype = "float32" if packed.biases else "uint8"
         for name, decode in {"scales": packed.scales, "biases": packed.biases}.items():
             if decode:
-                arrays[name] = _joined(self._arrays(decode, dtype), dtype)
+                arrays[name] = self._joined(self._arrays(decode, dtype), dtype)
         return {name: array.reshape(*self.shape[:-1], -1) for name, array in arrays.items()}
+
+    def _joined(self, chunks: "Iterator[mx.array]", dtype: str) -> "mx.array":
+        """Each chunk is cast and written in place, so that the tensor is held only once."""
+        from blockforge.backend import mx
+
+        chunk, done = next(chunks), 0
+        whole = mx.zeros((self._rows, chunk.shape[1]), getattr(mx, dtype))
+        for rows in chain([chunk], chunks):
+            whole[done : done + len(rows)] = rows.astype(whole.dtype)
+            mx.eval(whole)
+            done += len(rows)
+        return whole
 
     def _arrays(self, decode: Decoder, dtype: str) -> "Iterator[mx.array]":
         """The decoded chunks, times any factor, provided that `dtype` can hold them."""
@@ -139,15 +152,3 @@ class GGUFTensor(NamedTuple):
     @property
     def _label(self) -> str:
         return f"{self.folder.label_of(self.file)}: {listed([self.name])}"
-
-
-def _joined(chunks: "Iterator[mx.array]", dtype: str) -> "mx.array":
-    """Each chunk is cast as it comes, so that the whole tensor is never held in float32."""
-    from blockforge.backend import mx
-
-    cast = []
-    for chunk in chunks:
-        cast.append(chunk.astype(getattr(mx, dtype)))
-        mx.eval(cast[-1])
-    mx.eval(whole := mx.concatenate(cast))
-    return whole
