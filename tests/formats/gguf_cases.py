@@ -33,6 +33,7 @@ CASES = {name: (name, {}) for name in USUAL.split()} | {
     "gpt2": ("gpt2", {"n_inner": FIXED_WIDTH}),
     "gpt_bigcode": ("gpt_bigcode", {"n_inner": FIXED_WIDTH}),
     "gpt_neox-serial": ("gpt_neox", {"use_parallel_residual": False}),
+    "granite_swa": ("granite_swa", {}),
     "granitemoehybrid": ("granitemoehybrid", HYBRID),
     "jamba": ("jamba", {"attn_layer_period": 2, "attn_layer_offset": 1}),
     "kimi_linear": ("kimi_linear", {"first_k_dense_replace": 0, "n_group": 1, "topk_group": 1}),

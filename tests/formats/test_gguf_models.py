@@ -108,6 +108,7 @@ def test_each_architecture_is_named_as_in_gguf():
     ours = {name.removeprefix("gguf/") for name in all_families() if name.startswith("gguf/")}
     # llama.cpp has these, and the gguf package does not yet.
     newer = {"bailingmoe3", "deepseek32", "laguna", "mellum", "minimax-01", "minimax-m3"}
+    newer |= {"granite_swa", "muse-glimmer"}
     assert ours - set(gguf.MODEL_ARCH_NAMES.values()) <= newer
 
 
@@ -138,6 +139,16 @@ def test_each_layer_has_its_own_width_and_those_that_predict_tokens_are_left(tmp
         "blk.1": 32,
     }
     assert list(blocks.left) == ["blk.2"]
+
+
+@pytest.mark.parametrize(("architecture", "kind"), [("deci", "gated"), ("nemotron_h", "plain")])
+def test_a_layer_of_width_0_has_no_ffn(architecture, kind, tmp_path):
+    tensors = layer_tensors("blk.1", inner=32) | {"blk.0.attn_norm.weight": floats(np.ones(DIM))}
+    if kind == "plain":
+        del tensors["blk.1.ffn_gate.weight"], tensors["blk.1.ffn_norm.weight"]
+    path = write_gguf(tmp_path / "m.gguf", architecture, metadata_for(2, [0, 32]), tensors)
+    blocks = bf.load_blocks(path, residual=True)
+    assert {prefix: one.ffn.spec.type for prefix, one in blocks.items()} == {"blk.1": kind}
 
 
 def test_a_stored_float32_gives_the_decimal_that_was_meant(tmp_path):

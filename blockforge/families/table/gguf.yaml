@@ -57,6 +57,11 @@ gguf/falcon-h1: {like: gguf/qwen2}
 gguf/hunyuan-dense:
   like: gguf/qwen2
   ignores: {expert_count: &dense no layer has a router, expert_used_count: *dense}
+gguf/deci:
+  like: gguf/qwen2
+  when:
+    =at_layer(feed_forward_length, layer) == 0: {has_ffn: false}
+gguf/muse-glimmer: {like: gguf/qwen2, no_residual: its two norms differ in eps}
 gguf/seed_oss: {like: gguf/qwen2, norms: [post_attention_norm]}
 gguf/qwen35: {like: gguf/seed_oss}
 gguf/minicpm3:
@@ -214,6 +219,7 @@ gguf/granite:
   like: gguf/llama
   residual: {scale: =residual_scale or 1}
   defaults: {residual_scale: 1}
+gguf/granite_swa: {like: gguf/granite}
 gguf/granitehybrid: {like: gguf/granite}
 gguf/granitemoe: {like: gguf/granite}
 gguf/dbrx:
