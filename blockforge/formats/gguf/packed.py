@@ -52,7 +52,7 @@ def _packed(codes: Array, bits: int) -> Array:
 def _four_bits(start: int, run: int) -> Decoder:
     def weight(blocks: Array) -> Array:
         pairs = codes_in(blocks[:, start:], 4, run).view("<u2")
-        return (pairs | pairs >> 4).astype(np.uint8)
+        return np.asarray(pairs | pairs >> 4).astype(np.uint8)
 
     return weight
 
