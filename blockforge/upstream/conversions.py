@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 from blockforge.errors import BlockforgeError, listed
+from blockforge.layouts.names import TensorNames, start_of
+from blockforge.layouts.prefixes import wrapper_prefixes
 from blockforge.layouts.stored_tensor import StoredTensor
 
 ShapeOf = Callable[[str], tuple[int, ...]]
@@ -22,10 +24,17 @@ class _Origin(NamedTuple):
 class Conversions:
     def __init__(self, model: Any, names: Iterable[str], shape_of: ShapeOf) -> None:
         self._state, self._shape_of = model.state_dict(keep_vars=True), shape_of
+        stored = TensorNames(set(names))
+        own = wrapper_prefixes(TensorNames(self._state))  # a model may have a `module` itself
+        start = start_of([at for at in wrapper_prefixes(stored) if at not in own[1:]][-1])
+        names = [name.removeprefix(start) for name in stored.under(start[:-1])]
         if _is_from_transformers(model):
             self._origins = _origins_by_transformers(model, names, self._state)
         else:
             self._origins = {n: _Origin(None, {None: [n]}, 0) for n in names if n in self._state}
+        for origin in self._origins.values() if start else ():
+            for source, some in origin.names.items():
+                origin.names[source] = [n if n in stored else start + n for n in some]
         # The stored names that upstream loads into some parameter or buffer.
         self.used = {n for one in self._origins.values() for ns in one.names.values() for n in ns}
         self._tied = {id(self._state[name]): name for name in self._origins if name in self._state}
