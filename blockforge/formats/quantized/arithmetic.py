@@ -214,7 +214,7 @@ def _from_awq(words: mx.array) -> mx.array:
     shifts = mx.arange(0, 32, 4, mx.uint32)[:, None, None]
 
     def repack(piece: mx.array) -> mx.array:
-        """The axes are: eight outputs, the input within a word, the output among eight, the word."""
+        """Its axes become: eight outputs, the input in a word, the output of eight, the word."""
         piece = mx.contiguous(mx.unflatten(piece, 1, (-1, 8)).swapaxes(1, 2))[:, :, None]
         return (((piece >> places) & 15) << shifts).sum(1)
 
