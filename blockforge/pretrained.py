@@ -1,11 +1,12 @@
 """One layer's FFN from a released model, built and loaded."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from blockforge.backend import mx
 from blockforge.checkpoint.arrays import checked, read_weights, unread_parts
 from blockforge.checkpoint.loading import build_planned, filled
-from blockforge.checkpoint.plan import plan_block
+from blockforge.checkpoint.plan import Plan, plan_block
 from blockforge.config.parse import parse_spec
 from blockforge.factory import build
 from blockforge.nn.block import Block
@@ -31,7 +32,8 @@ def from_pretrained(
     needs the extra `[torch]`.
 
     Args:
-        source: A folder, a safetensors file with a config beside or inside it, or a Hub id.
+        source: A folder, a GGUF file, a safetensors file with a config beside or inside it, or a
+            Hub id.
         layer: The layer's number, from 0. Where all layers are alike, the default is the first.
         residual: Whether the block has the layer's norm and skip connection.
         stack: Which run of layers, such as `decoder` or `vision`, for a model that has several.
@@ -56,6 +58,23 @@ def from_pretrained(
     plan = plan_block(model, spec, model.prefix_of(chosen, spec))
     if not shard or mx.distributed.init().size() == 1:
         return build_planned(plan)
-    block = filled(build(plan.spec), read_weights(plan, lazily=True))  # for shapes and dtypes alone
-    shard_from_parts(block, unread_parts(plan))
+    block = build(plan.spec)
+    blanks = {}  # for shapes and dtypes alone, and never evaluated
+    for key, array in block.weights().items():
+        path, _, name = key.rpartition(".")
+        blanks[key] = mx.zeros(array.shape, getattr(mx, plan.layers[path].dtypes[name]))
+    read_weights(plan._replace(layers={}))  # checks the stored biases that the block passes over
+    shard_from_parts(filled(block, blanks), _by_stored_tensor(plan))
     return filled(block, {key: checked(array, plan, key) for key, array in block.weights().items()})
+
+
+def _by_stored_tensor(plan: Plan) -> Iterator[dict[str, list[mx.array]]]:
+    """What each stored tensor gives, in turn. Asking for one may decode it or merge an adapter."""
+    for names in dict.fromkeys(stored.names for stored in plan.tensors.values()):
+        for name in names:
+            layers = {}
+            for path, layer in plan.layers.items():
+                own = {key: one for key, one in layer.tensors.items() if one.names == names}
+                tensors = {key: one._replace(names=(name,)) for key, one in own.items()}
+                layers[path] = layer._replace(tensors=tensors)
+            yield unread_parts(plan._replace(layers=layers))

@@ -2,7 +2,7 @@
 
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from math import gcd
 from typing import TypeVar
 
@@ -65,26 +65,32 @@ def shard(block: AnyBlock, group: Group | None = None) -> AnyBlock:
     return block
 
 
-def shard_from_parts(block: Block, parts: dict[str, list[mx.array]]) -> None:
+def shard_from_parts(block: Block, parts: Iterable[dict[str, list[mx.array]]]) -> None:
     """Shard a block whose weights are still unread, holding one stored tensor at a time.
 
-    `parts` has each weight, or its matrix for each expert. It is emptied, to free what was read.
+    Each of `parts` has what one stored tensor gives: by key, a weight or its next experts.
+    It is emptied, to free what was read.
     """
     group = mx.distributed.init()
     ffns, differed = _whole_ffns(block, group), False
     for ffn in ffns:
         for name in ffn.layer_names:
             _split(ffn, name, group)
-    for key, wanted in parameters_of(block).items():
-        unread, shares = parts.pop(key), []
-        while unread:
-            whole = from_rank_zero(unread[0], group)
-            differed |= whole is not unread.pop(0)
-            shares.append(_share(whole, wanted, group))
-            del whole
-        share = shares[0] if shares[0].ndim == wanted.ndim else mx.stack(shares)
-        mx.eval(share)
-        block.update(tree_unflatten([(key, share)]))
+    wanted = parameters_of(block)
+    shares: dict[str, list[mx.array]] = {key: [] for key in wanted}
+    for unread in parts:
+        for key in unread:
+            while unread[key]:
+                whole = from_rank_zero(unread[key][0], group)
+                differed |= whole is not unread[key].pop(0)
+                shares[key].append(_share(whole, wanted[key], group))
+                del whole
+        for key in unread:
+            is_one_expert = shares[key][0].ndim < wanted[key].ndim
+            if not is_one_expert or len(shares[key]) == len(wanted[key]):
+                mx.eval(share := mx.stack(shares.pop(key)) if is_one_expert else shares.pop(key)[0])
+                block.update(tree_unflatten([(key, share)]))
+    assert not shares
     _finish(block, ffns, differed, group)
 
 

@@ -7,6 +7,7 @@ import traceback
 import warnings
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -15,11 +16,13 @@ import pytest
 from mlx.utils import tree_flatten, tree_map, tree_unflatten
 
 import blockforge as bf
+from blockforge.formats.gguf.tensor import GGUFTensor
 from blockforge.plain_mlx import parts
 
 WORLD = mx.distributed.init()
 RANK, RANKS = WORLD.rank(), WORLD.size()
 FOLDER = Path(sys.argv[1])
+sys.path[0] = str(Path(__file__).parents[1])  # as under pytest
 
 PLAIN = {"type": "plain", "activation": "relu", "inner_dim": 24, "dim": 8}
 GATED = {"type": "gated", "activation": "silu", "inner_dim": 24, "dim": 8, "bias": True}
@@ -295,6 +298,28 @@ def peak_of_from_pretrained(model_type, layout, prefix, spec, dtype=None):
     assert_close(block(tokens(block, 1)), whole(tokens(block, 1)))
 
 
+def peak_of_computed_tensors():
+    """GGUF's tensors are decoded, and an adapter is added, as soon as they are asked for."""
+    (folder := FOLDER / f"gguf-{RANK}").mkdir()
+    from formats.gguf_files import layer_tensors, metadata_for, write_gguf
+
+    tensors = layer_tensors(kinds=("Q8_0", "Q4_K", "Q6_K"), inner=2048)
+    file = write_gguf(folder / "m.gguf", "llama", metadata_for(inner=2048), tensors)
+    factors = {"A": mx.full((2, 256), 0.1), "B": mx.full((2048, 2), 0.1)}
+    factors = {f"{MLP}.gate_proj.lora_{part}.weight": one for part, one in factors.items()}
+    mx.save_safetensors(str(folder / "adapter_model.safetensors"), factors)
+    (folder / "adapter_config.json").write_text(json.dumps({"peft_type": "LORA", "r": 2}))
+    for adapter in (None, folder):
+        load = partial(bf.from_pretrained, file, dtype="float32", adapter=adapter)
+        # One stored tensor, and the pieces that it is computed from.
+        block, whole = assert_peak(partial(load, shard=True), 2 * 4 * 256 * 2048), load()
+        for key, array in weights(block).items():
+            assert mx.array_equal(array, share_of(weights(whole)[key], array.shape)), key
+        with patch.object(GGUFTensor, "values", autospec=True, side_effect=GGUFTensor.values) as f:
+            load(shard=True)
+        assert len(f.call_args_list) == (2 if adapter else 1)
+
+
 def ranks_with_different_checkpoints_take_rank_zeros():
     folder = FOLDER / f"different-{RANK}"
     folder.mkdir()
@@ -359,6 +384,7 @@ CASES = {
         what_must_come_first_is_an_error_afterwards,
         a_patched_block_with_a_fused_layer,
         ranks_with_different_checkpoints_take_rank_zeros,
+        peak_of_computed_tensors,
     )
 }
 
