@@ -1,11 +1,12 @@
 """Putting a whole checkpoint under a model's own keys, for MLX's strict `load_weights`."""
 
+import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from weakref import finalize
 
 from blockforge.backend import mx, nn, parameters_of
@@ -29,7 +30,7 @@ from blockforge.layouts.key_map import (
 from blockforge.layouts.names import joined
 from blockforge.nn.block import Block
 from blockforge.nn.requirements import require_own_layers
-from blockforge.sources.folders import ModelSource
+from blockforge.sources.folders import ModelSource, find_folder
 from blockforge.sources.in_memory import InMemoryCheckpoint
 from blockforge.sources.tensors import Tensors
 
@@ -45,6 +46,10 @@ class _Request(NamedTuple):
 # By the id of each array that we have returned and that is still alive, the requests that it has
 # been through. Nothing else can tell a square weight that has been transposed from one that hasn't.
 _APPLIED: dict[int, list[_Request]] = {}
+# Likewise, the adapters that have been merged into the result that it is from.
+_MERGED: dict[int, set[str]] = {}
+
+_Mark = TypeVar("_Mark")
 
 
 def sanitize(
@@ -63,7 +68,7 @@ def sanitize(
 
     Args:
         model: Any MLX module that holds blocks.
-        weights: A dict of arrays, or a safetensors file, a folder or a Hub id.
+        weights: A dict of arrays, a safetensors or GGUF file, a folder or a Hub id.
         prefixes: From a block's path in the model to its prefix in the checkpoint, where the two
             differ. Each `*` stands for one part, such as a layer's number.
         layout: How the tensors are arranged. It applies to the blocks that it can hold.
@@ -71,10 +76,11 @@ def sanitize(
         adapter: A PEFT or mlx-lm LoRA to merge into the weights: a folder or a Hub id.
 
     Returns:
-        A new dict, in which all other tensors are as they were, except that another library's
-        quantized weights are decoded for the model's layers. Lazy arrays stay lazy, except
-        those that are quantized here or belong to a shared block.
-        Sanitizing it again changes nothing.
+        A new dict, in which all other tensors are as they were, except that an adapter is merged
+        and another library's quantized weights are decoded for the model's layers. Lazy arrays
+        stay lazy, except those that come from GGUF, have an adapter added, are quantized here or
+        belong to a shared block. Sanitizing it again changes nothing. Only these very arrays are
+        known to have the adapter, so leave `adapter` out once they are cast or saved.
 
     Raises:
         BlockforgeError: If a block's tensors are missing, left over or of another shape. The
@@ -84,7 +90,9 @@ def sanitize(
         >>> model.load_weights(list(bf.sanitize(model, "ckpt").items()))
     """
     blocks = _blocks_in(model)
-    opened = OpenModel(open_tensors(_checked_weights(weights), adapter))
+    source = _checked_weights(weights)
+    adapter, merged = _unless_merged(adapter, weights if isinstance(weights, Mapping) else {})
+    opened = OpenModel(open_tensors(source, adapter))
     requests = _requests_for(blocks, prefixes or {}, layout, key_map or {})
     plans = _plans(opened, blocks, requests)
     converted = {
@@ -100,14 +108,42 @@ def sanitize(
         raise BlockforgeError(
             f"{opened.label}: a block's tensors would replace the stored {listed(clashes)}"
         )
+    if merged:
+        result = {name: mx.array(array) for name, array in result.items()}
     for path, plan in plans.items():
         applied = [*_applied_to(opened, path, blocks[path]), requests[path]]
         for name, array in converted[path].items():
-            result[joined(path, name)] = marked = mx.array(array)  # never the caller's own object
-            _APPLIED[id(marked)] = applied
-            finalize(marked, _APPLIED.pop, id(marked))
+            result[joined(path, name)] = own = mx.array(array)
+            _mark(own, _APPLIED, applied)
         _prepare(blocks[path], plan)
+    for array in result.values() if merged else ():
+        _mark(array, _MERGED, merged)
     return result
+
+
+def _mark(array: mx.array, marks: dict[int, _Mark], mark: _Mark) -> None:
+    """`array` must be a new object, and never the caller's own."""
+    marks[id(array)] = mark
+    finalize(array, marks.pop, id(array))
+
+
+def _unless_merged(
+    adapter: ModelSource | None, arrays: Mapping[str, mx.array]
+) -> tuple[ModelSource | None, set[str]]:
+    """The adapter if these arrays still lack it, and all those that the result will have."""
+    earlier = {name: _MERGED.get(id(array), set()) for name, array in arrays.items()}
+    merged = set[str]().union(*earlier.values())
+    if adapter is None:
+        return None, merged
+    folder = find_folder(adapter)
+    if (path := os.path.realpath(folder.label_of(folder.chosen))) not in merged:
+        return adapter, merged | {path}
+    if lacking := [name for name in earlier if path not in earlier[name]]:
+        raise BlockforgeError(
+            f"sanitize() has merged {folder.label} into these weights already, but not into "
+            f"{listed(lacking)}; leave adapter= out, or start from the stored weights"
+        )
+    return None, merged
 
 
 def _blocks_in(model: nn.Module) -> dict[str, Block]:

@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import mlx.core as mx
+import mlx.nn as nn
 import pytest
 from checkpoint.support import bits, refusal, relative_error, write, write_json
 from cli.support import cli
@@ -147,6 +148,35 @@ def test_one_that_changes_no_ffn(base, adapter):
     assert bits(block) == plain
     with pytest.raises(bf.BlockforgeError, match="is a pickle"):
         bf.sanitize(block, base, {"": PREFIX})
+
+
+def test_the_command_line_says_that_one_changes_no_ffn(base, adapter, tmp_path):
+    edit_tensors(adapter / TENSORS, only("q_proj"))
+    write_json(spec := tmp_path / "spec.json", SPEC)
+    result = cli("run", spec, "--weights", base, "--prefix", PREFIX, "--adapter", adapter)
+    assert result.status == 0 and result.err.count("changes no FFN") == 1
+    assert result.err.startswith(f"warning: {adapter}")
+
+
+def test_sanitizing_again_does_not_merge_again(base, adapter, ffn, tmp_path):
+    def sanitize(weights, adapter):
+        return bf.sanitize(model, weights, adapter=adapter)
+
+    model = nn.Module()
+    model.model = {"layers": [{"mlp": bf.build(SPEC)} for _ in range(2)]}
+    stored = mx.load(str(base / "model.safetensors"))
+    for weights in (base, stored, stored):
+        once = sanitize(weights, adapter)
+        for again in (sanitize(once, adapter), sanitize(sanitize(once, None), f"{adapter}/")):
+            assert again.keys() == once.keys()
+            assert all(mx.array_equal(again[name], once[name]) for name in once)
+        model.load_weights(list(again.items()), strict=False)
+        assert_same(model.model["layers"][1]["mlp"], ffn)
+    query = "model.layers.0.self_attn.q_proj.weight"
+    second = sanitize(once, shutil.copytree(adapter, tmp_path / "second"))
+    assert mx.allclose(second[query], 2 * once[query] - stored[query], atol=1e-5)
+    with pytest.raises(bf.BlockforgeError, match=r"merged .* but not into .*q_proj"):
+        sanitize(once | {query: stored[query]}, adapter)
 
 
 def test_weights_with_their_lora_layers(wrapped, adapter, ffn):
