@@ -93,7 +93,63 @@ def _write_safetensors(folder, case):
     return folder, None
 
 
-WRITERS = dict.fromkeys(SETTINGS, _write_safetensors)
+GGUF_TYPES = {  # of gate, up and down
+    "GGUF Q4_0": ("Q4_0",) * 3,
+    "GGUF Q8_0": ("Q8_0",) * 3,
+    "GGUF Q4_K with Q6_K": ("Q4_K", "Q4_K", "Q6_K"),
+    "GGUF MXFP4": ("MXFP4",) * 3,
+}
+# Where a block's float16 scales start. MXFP4 starts with an exponent instead.
+_GGUF_SCALES = {"Q4_0": [0], "Q8_0": [0], "Q4_K": [0, 2], "Q6_K": [208], "MXFP4": []}
+
+
+def _write_gguf(folder, case):
+    """With random codes, since gguf cannot quantize to the K types."""
+    import gguf
+    import numpy as np
+
+    writer = gguf.GGUFWriter(file := folder / "model.gguf", "llama")
+    writer.add_block_count(1)
+    writer.add_embedding_length(DIM)
+    writer.add_feed_forward_length(INNER)
+    writer.add_layer_norm_rms_eps(1e-5)
+    for (name, (rows, columns)), kind in zip(SHAPES.items(), GGUF_TYPES[case], strict=True):
+        number = gguf.GGMLQuantizationType[kind]
+        values, size = gguf.GGML_QUANT_SIZES[number]
+        blocks = np.random.default_rng(0).integers(0, 256, (rows, columns // values, size), "u1")
+        for start in _GGUF_SCALES[kind]:
+            blocks[..., start : start + 2] = np.float16([1e-4]).view("u1")
+        if kind == "MXFP4":
+            blocks[..., 0] = 120
+        role = name.removesuffix("_proj")
+        writer.add_tensor(f"blk.0.ffn_{role}.weight", blocks.reshape(rows, -1), raw_dtype=number)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return file, None
+
+
+def _write_lora(folder, _case, rank=16):
+    import torch
+    from safetensors.torch import save_file
+
+    (base := folder / "base").mkdir()
+    (adapter := folder / "adapter").mkdir()
+    _write_safetensors(base, "bfloat16")
+    factors = {
+        f"base_model.model.{PREFIX}.{name}.lora_{part}.weight": torch.randn(shape) / 100
+        for name, (rows, columns) in SHAPES.items()
+        for part, shape in {"A": (rank, columns), "B": (rows, rank)}.items()
+    }
+    save_file(factors, adapter / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": [*SHAPES]}
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    return base, adapter
+
+
+WRITERS = dict.fromkeys(SETTINGS, _write_safetensors) | dict.fromkeys(GGUF_TYPES, _write_gguf)
+WRITERS["bfloat16 with a PEFT LoRA of rank 16"] = _write_lora
 
 
 def _load(source, adapter):
