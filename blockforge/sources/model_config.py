@@ -19,18 +19,28 @@ class ModelConfig(NamedTuple):
 
 
 def find_config(folder: Folder) -> ModelConfig | None:
-    """The JSON file that was named, the config inside the named weights, or the one beside them."""
-    chosen = folder.chosen or ""
+    """The JSON file that was named, the config inside the named weights, or the one beside them.
+
+    In a folder with no config, a lone weights file counts as named.
+    """
+    beside = [name for name in _CONFIG_NAMES if name in folder.names]
+    chosen = folder.chosen or ("" if beside else _lone_weights(folder))
     if chosen.endswith(".safetensors"):
         # Lightricks' single files carry their config in the metadata.
         embedded = folder.header(chosen).metadata.get("config", "")
         if embedded.startswith("{"):
             label = f"the config in {folder.label_of(chosen)}"
             return ModelConfig(label, parse_json(embedded, label))
-    names = [chosen] if is_config_name(chosen) else [n for n in _CONFIG_NAMES if n in folder.names]
+    names = [chosen] if is_config_name(chosen) else beside
     if not names:
         return None
     return ModelConfig(folder.label_of(names[0]), read_json(folder.fetch(names[0])))
+
+
+def _lone_weights(folder: Folder) -> str:
+    visible = (name for name in folder.names if "/" not in name and name[0] != ".")
+    files = [name for name in visible if ".safetensors" in name]
+    return files[0] if len(files) == 1 else ""
 
 
 def is_config_name(name: str) -> bool:

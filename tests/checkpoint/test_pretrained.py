@@ -28,6 +28,9 @@ def test_a_config_in_the_files_own_metadata(tmp_path):
     config = json.loads((tmp_path / "config.json").read_text()) | {"hidden_act": "relu2"}
     path = write(tmp_path / "single.safetensors", tensors, {"config": json.dumps(config)})
     assert bf.from_pretrained(path).spec.activation == "relu2"
+    (folder := tmp_path / "alone").mkdir()
+    path.rename(folder / path.name)
+    assert bf.from_pretrained(folder).spec.activation == "relu2"
 
 
 @pytest.mark.parametrize(

@@ -191,6 +191,9 @@ def test_bitnets_ternary_layers_are_refused(model_type, mode, tmp_path):
         choose_layer(config).spec(residual=False)
     with pytest.raises(bf.BlockforgeError, match="'bitnet'"):
         bf.from_pretrained(tmp_path, 0)
+    block = bf.build(choose_layer(model.config.to_dict()).spec(residual=False))
+    with pytest.raises(bf.BlockforgeError, match="'bitnet'"):
+        bf.load_weights(block, tmp_path, "model.layers.0.mlp")
 
 
 @torch.no_grad()

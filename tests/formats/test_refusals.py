@@ -154,3 +154,10 @@ def test_the_float_layers_of_such_a_file_still_load(tmp_path):
     write_model(tmp_path, tensors, {"quant_method": "bitsandbytes"})
     weight = bf.load_weights(bf.build(WIDE), tmp_path, PREFIX).up_proj.weight
     assert weight.tolist() == tensors[f"{PREFIX}.up_proj.weight"].tolist()
+
+
+@pytest.mark.parametrize("name", ["input_scale", "output_scale"])
+def test_a_scale_of_the_ffn_itself_is_not_taken_for_a_quantizers(tmp_path, name):
+    tensors, settings = checkpoint("fp8")
+    tensors[f"{PREFIX}.{name}"] = torch.ones(64)
+    assert f"{PREFIX}.{name}" in refusal(SPEC, write_model(tmp_path, tensors, settings), PREFIX)

@@ -21,6 +21,7 @@ from formats.quantizers import (
     write_model,
 )
 from mlx_lm.models import llama
+from mlx_lm.models.switch_layers import SwitchGLU
 from safetensors.torch import load_file, save_file
 
 import blockforge as bf
@@ -82,32 +83,71 @@ def test_one_expert_that_needs_floats_makes_that_projection_float(tmp_path):
     assert error_beside_model(block, model) < 1e-5
 
 
+def modelopt_with_inputs_first(weight):
+    """ModelOpt transposes such experts, quantizes them, and transposes codes and scales back."""
+    divisor = 300 + 100 * torch.rand(1).item()
+    parts, floats = compressed("nvfp4-pack-quantized", divisor, **NVFP4)[0](weight.T.contiguous())
+    stored = {"weight": parts["weight_packed"].T, "weight_scale": parts["weight_scale"].T}
+    return stored | {"weight_scale_2": torch.tensor(1 / divisor)}, floats.T
+
+
+MIXTURE = {"type": "moe", "num_experts": 3, "top_k": 2, "score": "softmax", "renormalize": True}
+INPUTS_FIRST, OUTPUTS_FIRST = "qwen-vl-moe", "qwen-moe-stacked"
+PER_COLUMN, FBGEMM = (None, 1), {"quant_method": "fbgemm_fp8"}
+
+
 @pytest.mark.parametrize(
-    ("block", "ending", "layout"),
+    ("quantize", "layout", "inner", "settings"),
     [
-        ((32, 32), "_scale_inv", "qwen-moe-stacked"),
-        ((32, 32), "_scale_inv", "qwen-vl-moe"),  # stored with the inputs first
-        ((None, 1), "_scale", "qwen-vl-moe"),
-        ((None, None), "_weight_scale", "qwen-moe-stacked"),
+        (fp8(name="scale_inv"), OUTPUTS_FIRST, 80, None),
+        (fp8(name="scale_inv"), INPUTS_FIRST, 80, None),
+        (fp8(PER_COLUMN, name="scale"), INPUTS_FIRST, 80, None),
+        # transformers gives down_proj's scales for its columns the shape of scales for rows.
+        (fp8(PER_COLUMN, name="scale", shape=lambda _, n: (n, 1)), INPUTS_FIRST, 64, FBGEMM),
+        (fp8(PER_COLUMN, name="weight_scale", shape=lambda _, n: (n,)), INPUTS_FIRST, 80, None),
+        (fp8((None, None), name="weight_scale", shape=lambda *_: ()), OUTPUTS_FIRST, 80, None),
+        (modelopt_with_inputs_first, INPUTS_FIRST, 64, None),
     ],
 )
-def test_stacked_experts(tmp_path, block, ending, layout):
-    spec = {"type": "moe", "num_experts": 3, "top_k": 2, "score": "softmax", "renormalize": True}
-    spec |= {"expert": WIDE | {"inner_dim": 80}, "dtype": "float32"}
+def test_stacked_experts(tmp_path, quantize, layout, inner, settings):
+    spec = MIXTURE | {"expert": WIDE | {"inner_dim": inner}, "dtype": "float32"}
     bf.save(bf.build(spec), tmp_path / "saved", layout=layout)
     floats = load_file(tmp_path / "saved")
     stored = {"gate.weight": floats["gate.weight"].clone()}
     for name in ("experts.gate_up_proj", "experts.down_proj"):
-        parts, decoded = zip(*map(fp8(block), floats[name]), strict=True)
-        floats[name], stored[name] = torch.stack(decoded), torch.stack([p["weight"] for p in parts])
-        scales = torch.stack([part["weight_scale_inv"] for part in parts])
-        stored[name + ending] = scales.flatten() if block == (None, None) else scales
-    save_file(floats, tmp_path / "floats"), save_file(stored, tmp_path / "fp8")
+        experts, decoded = zip(*map(quantize, floats[name]), strict=True)
+        floats[name] = torch.stack(decoded)
+        for part in experts[0]:
+            stack = torch.stack([expert[part] for expert in experts])
+            stored[name if part == "weight" else f"{name}_{part}"] = stack
+    save_file(floats, tmp_path / "floats")
     ours, expected = (
-        bf.load_weights(bf.build(spec), tmp_path / name, layout=layout)
-        for name in ("fp8", "floats")
+        parameters_of(bf.load_weights(bf.build(spec), source, layout=layout))
+        for source in (write_model(tmp_path, stored, settings), tmp_path / "floats")
     )
-    assert bits(ours) == bits(expected)
+    tolerance = 1e-6 if quantize is modelopt_with_inputs_first else 0  # its reference divides
+    assert all(relative_error(ours[key], one) <= tolerance for key, one in expected.items())
+
+
+def test_mlx_lms_nvfp4_experts_with_a_global_scale(tmp_path):
+    experts = SwitchGLU(64, 96, 3)
+    for name in shapes(1, 1):
+        experts[name].weight *= mx.array([1, 5, 30])[:, None, None]
+        experts[name] = experts[name].to_quantized(16, 4, "nvfp4", global_scale=True)
+    tensors = {f"switch_mlp.{key}": array for key, array in parameters_of(experts).items()}
+    write_model(tmp_path, {}, quantization={"mode": "nvfp4", "bits": 4, "group_size": 16})
+    write(tmp_path / "model.safetensors", tensors | {"gate.weight": mx.ones((3, 64))})
+    block = bf.build(MIXTURE, expert=WIDE | {"inner_dim": 96}, dtype="float32")
+    bf.load_weights(block, tmp_path)
+    for name in shapes(1, 1):
+        layer = experts[name]  # only a GPU can call it
+        expected = [
+            mx.dequantize(codes, scales, mode="nvfp4", global_scale=largest, dtype=mx.float32)
+            for codes, scales, largest in zip(
+                layer.weight, layer.scales, layer.global_scale, strict=True
+            )
+        ]
+        assert relative_error(block.experts[name].weight, mx.stack(expected)) < 1e-5
 
 
 def port_of(model):

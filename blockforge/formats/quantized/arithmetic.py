@@ -4,10 +4,11 @@ import numpy as np
 
 from blockforge.backend import mx
 from blockforge.formats.pieces import in_pieces
-from blockforge.formats.quantized.codes import Codes, StoredWeight, parts_needed
+from blockforge.formats.quantized.codes import GLOBAL_SCALES, Codes, StoredWeight, parts_needed
 
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # where in a word each of eight consecutive codes lies
 _LARGEST_CODE = {"F8_E4M3": 0x7E, "F8_E5M2": 0x7B}
+_LARGEST_NVFP4 = 6 * 448  # the largest code times the largest scale
 
 
 class Decoder:
@@ -15,7 +16,9 @@ class Decoder:
         self._codes, self._weight = codes, weight
 
     def _read(self, role: str) -> mx.array:
-        return self._weight.checkpoint.tensor(self._codes.parts[role])
+        stored = self._weight.checkpoint.tensor(self._codes.parts[role])
+        is_transposed = self._codes.is_transposed and role in ("codes", "scale")
+        return stored.swapaxes(-1, -2) if is_transposed else stored
 
     def floats(self, dtype: str) -> mx.array:
         codes, target = self._codes, getattr(mx, dtype)
@@ -25,7 +28,7 @@ class Decoder:
         width, words, groups = codes.shape[-1], self._rows_of_codes(), self._groups()
         grids = self._scales(), self._zeros()
         each_row = [self._for_each_row(grid) for grid in grids if grid is not None]
-        factors = self._read("input_factors") if "input_factors" in codes.parts else None
+        factors = self._input_factors()
         size = min(codes.block[1], width)
         is_regular = groups is None and width % size == 0
         columns = mx.array(np.arange(width) // size if groups is None else groups)
@@ -42,7 +45,8 @@ class Decoder:
             values = (values * spread(scales)).reshape(-1, width)
             return (values if factors is None else values * factors).astype(target)
 
-        return in_pieces(decode, [words, *each_row], width).reshape(codes.shape)
+        weight = in_pieces(decode, [words, *each_row], width).reshape(codes.shape)
+        return weight.swapaxes(-1, -2) if codes.is_transposed else weight
 
     def packed(self) -> dict[str, mx.array]:
         codes, packing = self._codes, self._codes.packing
@@ -76,7 +80,7 @@ class Decoder:
         # A NaN code would go unnoticed in MLX's packing. Among floats it is found.
         if codes.number == "F8_E4M3" and (self._read("codes").view(mx.uint8) & 0x7F).max() == 0x7F:
             return False
-        if "zeros" in codes.parts or (self._global_scale() != 1).any():
+        if "zeros" in codes.parts or (self._times_global_scale(mx.ones((1, 1))) != 1).any():
             return False
         nan = 0xFF if codes.scale_number == "F8_E8M0" else 0x7F  # or a negative E4M3
         return bool(self._read("scale").view(mx.uint8).max() < nan)
@@ -99,18 +103,23 @@ class Decoder:
             scales = _powers_of_two()[scales.view(mx.uint8)]
         elif codes.scale_number == "F8_E4M3":
             scales = _fp8(scales, "F8_E4M3")
-        scales = scales.astype(mx.float32).reshape(codes.grid)
-        if "global_divisor" in codes.parts:
-            return scales / self._global_scale()
-        return scales * self._global_scale() if "global_factor" in codes.parts else scales
+        return self._times_global_scale(scales.astype(mx.float32).reshape(codes.grid))
 
-    def _global_scale(self) -> mx.array:
-        for role in self._codes.parts.keys() & {"global_factor", "global_divisor"}:
-            scale = self._read(role).astype(mx.float32)
-            if not (mx.isfinite(scale).all() and scale.all()):  # dividing by inf would hide it
-                raise self._weight.error(role, "is zero, NaN or inf")
-            return scale.reshape(-1, 1, 1) if scale.size > 1 else scale.reshape(())
-        return mx.array(1.0)
+    def _times_global_scale(self, scales: mx.array) -> mx.array:
+        if not (role := next((one for one in GLOBAL_SCALES if one in self._codes.parts), None)):
+            return scales
+        stored = self._read(role).astype(mx.float32)
+        if not (mx.isfinite(stored).all() and stored.all()):  # dividing by inf would hide it
+            raise self._weight.error(role, "is zero, NaN or inf")
+        stored = stored.reshape(-1, 1, 1) if stored.size > 1 else stored.reshape(())
+        if role == "global_divisor":
+            return scales / stored
+        return scales * (stored / _LARGEST_NVFP4 if role == "global_largest" else stored)
+
+    def _input_factors(self) -> mx.array | None:
+        if "input_divisors" in self._codes.parts:
+            return 1 / self._read("input_divisors").astype(mx.float32)
+        return self._read("input_factors") if "input_factors" in self._codes.parts else None
 
     def _zeros(self) -> mx.array | None:
         """In float32, with the shape of the grid."""

@@ -12,12 +12,15 @@ from blockforge.spec import Packing
 from blockforge.spec.base import Shape
 from blockforge.spec.quantization import MODES
 
+# The roles of NVFP4's second scale. mlx-lm stores the largest size of a weight in the matrix.
+GLOBAL_SCALES = ("global_factor", "global_divisor", "global_largest")
+
 
 class Codes(NamedTuple):
     """The weight is `(code - zero) * scale`, with a scale and a zero for each block."""
 
     parts: Parts  # its `codes` is the tensor that holds them
-    shape: Shape  # of the weight
+    shape: Shape  # of the weight, with the axis that the codes are packed along last
     dtype: str  # that it gets unless another is asked for
     number: str  # what a code is: F8_E4M3, F8_E5M2, F4, int8, or unsigned
     bits: int
@@ -27,12 +30,17 @@ class Codes(NamedTuple):
     order: Literal["rows", "gptq", "awq"] = "rows"  # how the codes lie in their tensor
     zero_offset: int | None = 0  # added to the stored zeros. None if only their values can tell
     is_reordered: bool = False  # the config says that the columns are not in their groups' order
+    is_transposed: bool = False  # the weight, its codes and its scale are stored inputs first
+
+    @property
+    def shown_shape(self) -> Shape:
+        return swapped(self.shape) if self.is_transposed else self.shape
 
     @property
     def packing(self) -> Packing | None:
         """MLX's form for the same codes, as far as the shapes tell."""
         width, (rows, columns) = self.shape[-1], self.block
-        if "input_factors" in self.parts:
+        if self.is_transposed or self.parts.keys() & {"input_factors", "input_divisors"}:
             return None
         if self.number in ("int8", "unsigned"):
             # A larger group becomes several of MLX's, which repeat its scale.
@@ -97,6 +105,10 @@ class StoredWeight(NamedTuple):
         if bias in self.checkpoint.names:
             stated.append(self.checkpoint.entry(bias).dtype)
         return next((dtype for dtype in stated if dtype in FLOATS[1:]), "bfloat16")
+
+
+def swapped(shape: Shape) -> Shape:
+    return (*shape[:-2], *shape[:-3:-1])
 
 
 def parts_needed(size: int, part: int) -> int:

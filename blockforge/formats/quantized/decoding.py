@@ -59,7 +59,7 @@ class Decoded(View):
 
     def computed_entry(self, name: str) -> Entry:
         codes = self._codes_of(name)
-        return Entry(codes.shape, codes.dtype, offset=0)
+        return Entry(codes.shown_shape, codes.dtype, offset=0)
 
     def computed_tensor(self, name: str, dtype: str) -> "mx.array":
         return self._decoder(name).floats(dtype)

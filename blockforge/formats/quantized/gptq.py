@@ -26,12 +26,16 @@ def gptq_or_awq_codes(weight: StoredWeight) -> Codes:
     weight.require_shape("scale", (groups, outputs))
     weight.require_shape("qzeros", (groups, parts_needed(outputs * bits, 32)))
     is_reordered = weight.settings.get("desc_act") is True and groups > 1 and not is_awq
-    if is_reordered and not weight.settings.get("static_groups"):
+    is_reordered &= not weight.settings.get("static_groups")
+    if is_reordered:
         weight.require("qweight", "groups", "g_idx")
     if "groups" in weight.parts:
         weight.require_shape("groups", (inputs,), ("int32", "int64"))
+    if "input_divisors" in weight.parts:
+        weight.require_shape("input_divisors", (inputs,), FLOATS)
+    parts = weight.used("qweight", "scale", "qzeros", "groups", "input_divisors")
     return Codes(
-        weight.used("qweight", "scale", "qzeros", "groups") | {"zeros": weight.parts["qzeros"]},
+        parts | {"zeros": parts["qzeros"]},
         (outputs, inputs),
         scale.dtype.replace("64", "32"),
         "unsigned",
@@ -40,7 +44,7 @@ def gptq_or_awq_codes(weight: StoredWeight) -> Codes:
         grid=(outputs, groups),
         order="awq" if is_awq else "gptq",
         zero_offset=0 if is_awq else _zero_offset(weight),
-        is_reordered=is_reordered and not weight.settings.get("static_groups"),
+        is_reordered=is_reordered,
     )
 
 

@@ -19,17 +19,22 @@ _ROLES = {
     "weight_g_idx": "groups",
     "weight_shape": "shape",
     "pre_quant_scale": "input_factors",  # ModelOpt multiplies the layer's input by these
+    "act.scales": "input_divisors",  # AWQ
     "comfy_quant": "comfy",
 }
 # Stacked experts have no `.weight`, and their scales are named like `down_proj_scale_inv`.
 _OF_STACK = re.compile(r"(\w+_proj)_(\w+)")
 _STACK_ENDINGS = {"scale": "weight_scale", "scale_inv": "weight_scale_inv"}
-# These say how to round activations and the cache, which a block never does.
+# These say how to round a layer's activations, which a block never does.
 _FOR_ACTIVATIONS = {
     *("input_scale", "input_scale_ub", "input_global_scale", "input_zero_point", "scale_input"),
-    *("output_scale", "output_zero_point", "activation_scale", "qscale_act", "scaled_fp8"),
-    *("q_scale", "k_scale", "v_scale", "kv_scale"),
+    *("output_scale", "output_zero_point", "activation_scale", "qscale_act"),
 }
+# Scales for the cache, and ComfyUI's marker. They need have no weight beside them.
+_UNUSED = {"q_scale", "k_scale", "v_scale", "kv_scale", "scaled_fp8"}
+# AWQ divides a plain FFN's activation by a vector, which is folded into the layer after it.
+_ACTIVATION_DIVISORS = (".act.scales", ".gelu_impl.scales")
+_LAST_PROJECTIONS = ("c_proj", "dense_4h_to_h", "down_proj", "fc_out")
 # Names that only one other library uses.
 UNREAD_FORMATS = {
     "absmax": "bitsandbytes",
@@ -58,7 +63,7 @@ def find_parts(names: Collection[str]) -> tuple[dict[str, Parts], dict[str, list
         if name.endswith((".weight", ".bias")):  # nearly all of a float checkpoint
             continue
         weight, ending = _weight_and_ending(name, names)
-        if ending in _FOR_ACTIVATIONS:
+        if ending in _UNUSED or (ending in _FOR_ACTIVATIONS and _is_stored(weight, names)):
             for_activations.setdefault(weight, []).append(name)
         elif role := _role(ending, weight, names):
             parts = found.setdefault(weight, {})
@@ -69,9 +74,17 @@ def find_parts(names: Collection[str]) -> tuple[dict[str, Parts], dict[str, list
     return found, for_activations
 
 
+def _is_stored(weight: str, names: Collection[str]) -> bool:
+    return weight in names or f"{weight}_packed" in names
+
+
 def _weight_and_ending(name: str, names: Collection[str]) -> tuple[str, str]:
     layer, dot, ending = name.rpartition(".")
     start = layer + dot
+    if name.endswith(_ACTIVATION_DIVISORS):
+        for last in (f"{layer.rpartition('.')[0]}.{one}" for one in _LAST_PROJECTIONS):
+            if f"{last}.qweight" in names:
+                return f"{last}.weight", "act.scales"
     if (match := _OF_STACK.fullmatch(ending)) and start + match[1] in names:
         return start + match[1], _STACK_ENDINGS.get(match[2], match[2])
     return layer if f".{layer}".endswith(".weight") else f"{start}weight", ending
@@ -80,8 +93,10 @@ def _weight_and_ending(name: str, names: Collection[str]) -> tuple[str, str]:
 def _role(ending: str, weight: str, names: Collection[str]) -> str | None:
     start = weight.removesuffix("weight")
     if ending == "scales":  # MLX has this name too
-        is_foreign = any(start + mark in names for mark in ("qweight", "qzeros", "codebooks"))
-        return "scale" if is_foreign else None
+        marks = ("qweight", "qzeros", "codebooks", "global_scale")
+        return "scale" if any(start + mark in names for mark in marks) else None
+    if ending == "global_scale":  # mlx-lm's NVFP4 experts
+        return "global_largest" if f"{start}scales" in names else None
     if ending == "codebooks" and f"{start}codes" not in names:  # audio codecs have them too
         return None
     if ending == "scale":  # DeepSeek's own name, which norms and routers use for other things

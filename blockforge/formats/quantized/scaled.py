@@ -2,7 +2,13 @@
 
 from math import prod
 
-from blockforge.formats.quantized.codes import Codes, StoredWeight, parts_needed
+from blockforge.formats.quantized.codes import (
+    GLOBAL_SCALES,
+    Codes,
+    StoredWeight,
+    parts_needed,
+    swapped,
+)
 from blockforge.formats.quantized.compressed import block_of, is_reordered, schemes_for, sizes_of
 from blockforge.sources.headers import FLOATS
 from blockforge.spec.base import Shape
@@ -10,7 +16,7 @@ from blockforge.spec.base import Shape
 FP8 = ("F8_E4M3", "F8_E5M2")
 
 _EXPONENTS = ("F8_E8M0", "uint8")  # a scale of one byte that is a power of two
-_GLOBAL_SCALES = ("global_factor", "global_divisor")
+_CODES_IN_ELEMENT = {"F4": 1, "uint32": 8}  # of FP4. Otherwise it is a byte with two
 _POWERS_OF_TWO = [2**n for n in range(2, 13)]
 
 
@@ -35,26 +41,29 @@ def _is_fp4(weight: StoredWeight, role: str) -> bool:
     if codes.dtype == "int8":  # DeepSeek-V4's experts. Real integers have a `weight_scale`
         return not weight.parts["scale"].endswith("weight_scale")
     if codes.dtype != "uint8":
-        return codes.dtype == "F4"
+        return codes.dtype == "F4" or (codes.dtype == "uint32" and "global_largest" in weight.parts)
     # `mx.load` gives FP8 as bytes too. Its blocks are never as narrow as those of FP4.
     has_narrow_blocks = 16 * (scale.shape or (0,))[-1] >= codes.shape[-1] > 16
-    is_marked = role == "packed" or any(one in weight.parts for one in _GLOBAL_SCALES)
+    is_marked = role == "packed" or any(one in weight.parts for one in GLOBAL_SCALES)
     return is_marked or (has_narrow_blocks and scale.dtype not in FLOATS)
 
 
 def _fp4_codes(weight: StoredWeight, role: str) -> Codes:
     """NVFP4, with E4M3 scales for 16 codes and a global one, or MXFP4, with exponents for 32."""
     codes, scale = weight.entry(role), weight.entry("scale")
-    *rows, columns = codes.shape
-    columns *= 1 if codes.dtype == "F4" else 2
-    likeliest_first = _GLOBAL_SCALES[:: -1 if role == "packed" else 1]
+    # ModelOpt keeps the stacked experts of Llama 4 and gpt-oss with their inputs first.
+    is_transposed = len(codes.shape) == 3 and scale.shape[-1:] == codes.shape[-1:]
+    *rows, columns = swapped(codes.shape) if is_transposed else codes.shape
+    columns *= _CODES_IN_ELEMENT.get(codes.dtype, 2)
+    likeliest_first = GLOBAL_SCALES[:: -1 if role == "packed" else 1]
     scales = [one for one in likeliest_first if one in weight.parts][:1]
     if not scales and (scale.dtype == "F8_E4M3" or scale.shape[-1:] == (columns // 16,)):
         ending = "weight_global_scale" if role == "packed" else "weight_scale_2"
         weight.require(role, "global_factor", ending)
     size = 16 if scales else 32
     grid = (*rows, parts_needed(columns, size))
-    weight.require_shape("scale", grid, ("F8_E4M3", "uint8") if scales else (*_EXPONENTS, *FLOATS))
+    dtypes = ("F8_E4M3", "uint8") if scales else (*_EXPONENTS, *FLOATS)
+    weight.require_shape("scale", swapped(grid) if is_transposed else grid, dtypes)
     for one in scales:
         if prod(shape := weight.entry(one, FLOATS).shape) != 1 and shape != tuple(rows[:-1]):
             raise weight.error(one, f"has shape {shape}, but must be one number for each matrix")
@@ -67,6 +76,7 @@ def _fp4_codes(weight: StoredWeight, role: str) -> Codes:
         (1, size),
         grid,
         "F8_E4M3" if scales else _scale_number(scale.dtype),
+        is_transposed=is_transposed,
     )
 
 
@@ -84,6 +94,8 @@ def _byte_codes(weight: StoredWeight, role: str) -> Codes:
     stated = [block_of(scheme, *codes.shape[-2:]) for scheme in schemes]
     stated.append(sizes_of(weight.settings.get("weight_block_size")))
     grid = _grid(codes.shape, scale.shape)
+    if len(grid) == 3 and weight.settings.get("quant_method") == "fbgemm_fp8":
+        grid = (grid[0], 1, grid[1] * grid[2])  # for each column, whichever axis they are on
     block = _block(weight, codes.shape, grid, [one for one in stated if one])
     if "zeros" in weight.parts:
         weight.require_shape("zeros", scale.shape, ["int8" if is_integer else codes.dtype])
@@ -113,8 +125,12 @@ def _grid(shape: Shape, scale: Shape) -> Shape:
         return (1,) * len(shape)
     if scale == stack:
         return (*stack, 1, 1)
-    if scale == (*stack, rows) and not (stack and rows == columns):  # experts may be transposed
+    if stack and rows == columns:  # experts may be transposed, so a vector may be for either axis
+        return scale
+    if scale == (*stack, rows):
         return (*scale, 1)
+    if stack and scale == (*stack, columns):
+        return (*stack, 1, columns)
     if len(scale) == 4 and not stack and scale[1::2] == (1, 1):  # ModelOpt's blocks
         return scale[::2]
     return scale
