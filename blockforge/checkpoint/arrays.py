@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import NamedTuple
 
 from blockforge.backend import mx
 from blockforge.checkpoint.plan import Plan
@@ -10,6 +11,14 @@ from blockforge.nn.finite import is_finite
 from blockforge.nn.layers import packed
 from blockforge.sources.arranging import from_stored
 from blockforge.sources.headers import FLOATS
+
+
+class _Form(NamedTuple):
+    """What is wanted of a stored tensor."""
+
+    dtype: str | None  # the float type, if it has one
+    part: str | None = None  # for an encoded weight that stays packed: weight, scales or biases
+    group_size: int = 0  # of that packing
 
 
 def read_weights(plan: Plan, lazily: bool = False) -> dict[str, mx.array]:
@@ -44,7 +53,7 @@ def unread_parts(plan: Plan) -> dict[str, list[mx.array]]:
     """For each weight key, its array or one for each expert, in the stored dtype."""
     fetch = _fetcher(plan)
     return {
-        key: [from_stored(fetch(name, *_form_of(plan, key)), stored) for name in stored.names]
+        key: [from_stored(fetch(name, _form_of(plan, key)), stored) for name in stored.names]
         for key, stored in plan.tensors.items()
     }
 
@@ -54,40 +63,45 @@ def _stored_arrays(plan: Plan, lazily: bool) -> dict[str, mx.array]:
     checkpoint, fetch = plan.model.checkpoint, _fetcher(plan)
 
     @cache  # gate and up may be halves of one tensor
-    def whole(
-        names: tuple[str, ...], per_expert: bool, part: str | None, dtype: str | None
-    ) -> mx.array:
-        if not (lazily or part) and (stack := checkpoint.stack_if_small(names)) is not None:
+    def whole(names: tuple[str, ...], per_expert: bool, form: _Form) -> mx.array:
+        if not (lazily or form.part) and (stack := checkpoint.stack_if_small(names)) is not None:
             return stack if per_expert else stack[0]
-        parts = [fetch(name, part, dtype) for name in names]
+        parts = [fetch(name, form) for name in names]
         return mx.stack(parts) if per_expert else parts[0]
 
     return {
-        key: from_stored(whole(stored.names, stored.per_expert, *_form_of(plan, key)), stored)
+        key: from_stored(whole(stored.names, stored.per_expert, _form_of(plan, key)), stored)
         for key, stored in plan.tensors.items()
     }
 
 
-def _form_of(plan: Plan, key: str) -> tuple[str | None, str | None]:
-    """Which packed part of an encoded weight a key is, if any, and its float type, if any."""
+def _form_of(plan: Plan, key: str) -> _Form:
     path, _, name = key.rpartition(".")
     layer = plan.layers[path]
     dtype = layer.dtypes[name] if layer.dtypes[name] in FLOATS else None
-    return name if layer.keeps_codes and name != "bias" else None, dtype
+    return (
+        _Form(dtype, name, layer.kept.group_size) if layer.kept and name != "bias" else _Form(dtype)
+    )
 
 
-def _fetcher(plan: Plan) -> Callable[[str, str | None, str | None], mx.array]:
+def _fetcher(plan: Plan) -> Callable[[str, _Form], mx.array]:
     """Gives a stored tensor, or one of its packed parts. Each is asked for once."""
     checkpoint = plan.model.checkpoint
     tensor = cache(checkpoint.tensor)
 
     @cache
-    def parts_of(name: str) -> dict[str, mx.array]:
+    def parts_of(name: str, group_size: int) -> dict[str, mx.array]:
         encoding = checkpoint.encoding_of(name)
-        assert encoding
-        return encoding.packed()
+        assert encoding and encoding.packing
+        parts = encoding.packed()
+        if (times := encoding.packing.group_size // group_size) > 1:
+            parts |= {n: mx.repeat(parts[n], times, -1) for n in ("scales", "biases")}
+        return parts
 
-    return lambda name, part, dtype: parts_of(name)[part] if part else tensor(name, dtype)
+    def fetch(name: str, form: _Form) -> mx.array:
+        return parts_of(name, form.group_size)[form.part] if form.part else tensor(name, form.dtype)
+
+    return fetch
 
 
 def _require_zero_biases(plan: Plan) -> None:

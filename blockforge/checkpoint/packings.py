@@ -43,7 +43,7 @@ def packings_of_codes(
     checkpoint: Tensors, spec: Spec, tensors: Mapping[str, StoredTensor], from_headers: bool
 ) -> dict[str, Packing]:
     """The projections that keep another library's codes, because MLX can hold them."""
-    kept, names = {}, {}
+    kept, names, wanted = {}, {}, spec.packings()
     for path in spec.projections():
         stored = tensors[f"{path}.weight"]
         first = checkpoint.encoding_of(stored.names[0])
@@ -55,10 +55,18 @@ def packings_of_codes(
             and (one.is_likely_exact if from_headers else one.is_exact())
             for name in stored.names
         ):
-            kept[path], names[path] = first.packing, stored.names[0].removesuffix(".weight")
+            is_met = path in wanted and _can_split(first.packing, wanted[path])
+            kept[path] = wanted[path] if is_met else first.packing
+            names[path] = stored.names[0].removesuffix(".weight")
     if kept:
         _require_as_wanted(spec, spec.with_packings(kept), kept, names, checkpoint.label)
     return kept
+
+
+def _can_split(stored: Packing, wanted: Packing) -> bool:
+    """Whether each stored group is several of the wanted ones, which then repeat its scale."""
+    is_alike = stored._replace(group_size=wanted.group_size) == wanted
+    return is_alike and stored.group_size % wanted.group_size == 0
 
 
 def _require_as_wanted(

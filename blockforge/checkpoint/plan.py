@@ -25,7 +25,7 @@ class LayerPlan(NamedTuple):
     tensors: dict[str, StoredTensor]  # by their name in the layer: weight, bias, scales, ...
     dtypes: dict[str, str]  # what each is cast to
     packing: Packing | None = None  # set if float weights are quantized on the way in
-    keeps_codes: bool = False  # weight, scales and biases all come from one encoded weight
+    kept: Packing | None = None  # set if weight, scales and biases come from one encoded weight
 
 
 class Plan(NamedTuple):
@@ -87,7 +87,7 @@ def plan_block(
     layers: dict[str, LayerPlan] = {}
     for key, stored in tensors.items():
         path, _, name = key.rpartition(".")
-        layer = layers.setdefault(path, LayerPlan({}, {}, to_pack.get(path), path in kept))
+        layer = layers.setdefault(path, LayerPlan({}, {}, to_pack.get(path), kept.get(path)))
         layer.tensors[name], layer.dtypes[name] = stored, cast_to[key]
     final = (
         stored_spec.replace(quantization=spec.quantization) if spec.quantization else stored_spec

@@ -46,7 +46,8 @@ class Checkpoint(Tensors):
         self.folder = source if isinstance(source, Folder) else find_folder(source)
         self._chosen = file or self.folder.chosen
         self.label = self.folder.label_of(self._chosen)
-        self._unlisted: dict[str, list[str]] = {}
+        self._headers: dict[str, Header] = {}  # of the files opened so far
+        self._unlisted: list[str] = []
 
     @cached_property
     def config(self) -> ModelConfig | None:
@@ -94,7 +95,7 @@ class Checkpoint(Tensors):
         return self.folder.label_of(self._file_of[name])
 
     def unlisted(self) -> list[str]:
-        return [name for names in self._unlisted.values() for name in names]
+        return list(self._unlisted)
 
     @cached_property
     def _tensor_file(self) -> Callable[[LocalHeader], "TensorFile"]:
@@ -103,10 +104,10 @@ class Checkpoint(Tensors):
         return lru_cache(_TENSOR_FILES_KEPT)(TensorFile)
 
     def _header_with(self, name: str) -> Header:
-        file = self._existing_file_of(name)
-        header = self.folder.header(file)
-        if file not in self._unlisted:
-            self._unlisted[file] = [other for other in header.entries if other not in self._file_of]
+        file = self._file_of[name]
+        if (header := self._headers.get(file)) is None:
+            header = self._headers[file] = self.folder.header(self._existing_file_of(name))
+            self._unlisted += [other for other in header.entries if other not in self._file_of]
         if name not in header.entries:
             raise BlockforgeError(
                 f"{self._index_label} is stale: {listed([file])} does not hold {listed([name])}"

@@ -127,6 +127,18 @@ def test_gptq_undoes_gpt2s_transposition(tmp_path):
     assert mx.array_equal(block.proj_in(x), llama.up_proj(x))
 
 
+@pytest.mark.parametrize("module", ["act", "gelu_impl"])
+def test_awq_divides_the_activation_of_a_plain_ffn(tmp_path, module):
+    """As in AutoAWQ's `ScaledActivation`, which is `act(x) / scales`."""
+    tensors, settings, x, _ = from_makers("awq")
+    layers, scales = load(tmp_path, tensors, settings), (torch.rand(160) + 0.5).half()
+    expected = layers.down_proj(mx.maximum(layers.up_proj(x), 0) / mx.array(scales))
+    tensors = {name: tensor for name, tensor in tensors.items() if "gate_proj" not in name}
+    write_model(tmp_path, tensors | {f"{PREFIX}.{module}.scales": scales}, settings)
+    block = bf.build(SPEC, type="plain", activation="relu", bias=False, dtype="float32")
+    assert relative_error(bf.load_weights(block, tmp_path, PREFIX)(x), expected) < 1e-5
+
+
 def test_a_spec_that_states_another_packing_is_told_what_to_write(tmp_path):
     tensors, settings, x, expected = from_makers("awq")
     write_model(tmp_path, tensors, settings)
@@ -134,6 +146,14 @@ def test_a_spec_that_states_another_packing_is_told_what_to_write(tmp_path):
     assert "gate_proj is 4-bit affine in groups of 32" in message
     block = bf.build(SPEC, dtype="float32", quantization=json.loads(message[message.index("{") :]))
     assert relative_error(bf.load_weights(block, tmp_path, PREFIX)(x), expected) < 1e-5
+
+
+def test_a_spec_may_state_smaller_groups_which_repeat_their_scale(tmp_path):
+    quantize, settings = compressed("pack-quantized", num_bits=4, group_size=64, symmetric=False)
+    tensors, floats = quantized(quantize)
+    block = bf.build(WIDE, dtype="float32", quantization={"bits": 4, "group_size": 32})
+    bf.load_weights(block, write_model(tmp_path, tensors, settings), PREFIX)
+    assert block.down_proj.scales.shape == (64, 128 // 32) and error_beside(block, floats) < 1e-5
 
 
 @pytest.mark.parametrize("symmetric", [True, False])

@@ -57,6 +57,12 @@ class Decoded(View):
         # Only a tensor's header shows that it is FP8 with no scale.
         return super().is_computed(name) or self.stored.entry(name).dtype in FP8
 
+    def entry(self, name: str) -> Entry:
+        # As a view's, but with one look at the header: a model may have 100,000 tensors.
+        if name in self.changes.computed or (entry := self.stored.entry(name)).dtype in FP8:
+            return self.computed_entry(name)
+        return entry
+
     def computed_entry(self, name: str) -> Entry:
         codes = self._codes_of(name)
         return Entry(codes.shown_shape, codes.dtype, offset=0)
