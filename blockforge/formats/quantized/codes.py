@@ -12,7 +12,7 @@ from blockforge.spec import Packing
 from blockforge.spec.base import Shape
 from blockforge.spec.quantization import MODES
 
-# The roles of NVFP4's second scale. mlx-lm stores the largest size of a weight in the matrix.
+# The roles of NVFP4's second scale. For it, mlx-lm stores the matrix's largest absolute value.
 GLOBAL_SCALES = ("global_factor", "global_divisor", "global_largest")
 
 

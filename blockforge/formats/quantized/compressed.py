@@ -51,14 +51,13 @@ def block_of(scheme: Settings, rows: int, columns: int) -> tuple[int, int] | Non
 
 
 def sizes_of(block: object) -> tuple[int, int] | None:
-    is_pair = isinstance(block, list) and len(block) == 2
-    if isinstance(block, list) and is_pair and all(type(n) is int and n > 0 for n in block):
+    if isinstance(block, list) and len(block) == 2 and all(type(n) is int and n > 0 for n in block):
         return block[0], block[1]
     return None
 
 
 def is_reordered(weight: StoredWeight, schemes: list[Settings]) -> bool:
-    """Refuses a weight that lacks the zeros or the order of columns that its scheme has."""
+    """Whether an order of columns is stored. Raises if it or the scheme's zeros are missing."""
     codes = "packed" if "packed" in weight.parts else "weight"
     if schemes and all(scheme.get("symmetric") is False for scheme in schemes):
         weight.require(codes, "zeros", "weight_zero_point")

@@ -28,10 +28,10 @@ _STACK_ENDINGS = {"scale": "weight_scale", "scale_inv": "weight_scale_inv"}
 # These say how to round a layer's activations, which a block never does.
 _FOR_ACTIVATIONS = {
     *("input_scale", "input_scale_ub", "input_global_scale", "input_zero_point", "scale_input"),
-    *("output_scale", "output_zero_point", "activation_scale", "qscale_act"),
+    *("output_scale", "output_zero_point", "activation_scale"),
 }
-# Scales for the cache, and ComfyUI's marker. They need have no weight beside them.
-_UNUSED = {"q_scale", "k_scale", "v_scale", "kv_scale", "scaled_fp8"}
+# Passed over even with no weight beside them: scales for attention, and ComfyUI's marker.
+_UNUSED = {"q_scale", "k_scale", "v_scale", "kv_scale", "qscale_act", "scaled_fp8"}
 # AWQ divides a plain FFN's activation by a vector, which is folded into the layer after it.
 _ACTIVATION_DIVISORS = (".act.scales", ".gelu_impl.scales")
 _LAST_PROJECTIONS = ("c_proj", "dense_4h_to_h", "down_proj", "fc_out")

@@ -16,7 +16,7 @@ from blockforge.spec.base import Shape
 FP8 = ("F8_E4M3", "F8_E5M2")
 
 _EXPONENTS = ("F8_E8M0", "uint8")  # a scale of one byte that is a power of two
-_CODES_IN_ELEMENT = {"F4": 1, "uint32": 8}  # of FP4. Otherwise it is a byte with two
+_CODES_IN_ELEMENT = {"F4": 1, "uint32": 8}  # FP4 codes in an element. A byte has two
 _POWERS_OF_TWO = [2**n for n in range(2, 13)]
 
 
@@ -55,6 +55,7 @@ def _fp4_codes(weight: StoredWeight, role: str) -> Codes:
     is_transposed = len(codes.shape) == 3 and scale.shape[-1:] == codes.shape[-1:]
     *rows, columns = swapped(codes.shape) if is_transposed else codes.shape
     columns *= _CODES_IN_ELEMENT.get(codes.dtype, 2)
+    # If there are two, the one that is foreign to this format is reported as left over.
     likeliest_first = GLOBAL_SCALES[:: -1 if role == "packed" else 1]
     scales = [one for one in likeliest_first if one in weight.parts][:1]
     if not scales and (scale.dtype == "F8_E4M3" or scale.shape[-1:] == (columns // 16,)):
