@@ -33,6 +33,7 @@ from blockforge.nn.requirements import require_own_layers
 from blockforge.sources.folders import ModelSource, find_folder
 from blockforge.sources.in_memory import InMemoryCheckpoint
 from blockforge.sources.tensors import Tensors
+from blockforge.spec import ResidualSpec
 
 
 class _Request(NamedTuple):
@@ -95,6 +96,8 @@ def sanitize(
     opened = OpenModel(open_tensors(source, adapter))
     requests = _requests_for(blocks, prefixes or {}, layout, key_map or {})
     plans = _plans(opened, blocks, requests)
+    if isinstance(weights, Mapping):
+        _refuse_offset_on_gguf(plans)
     converted = {
         path: blocks[path].as_parameters(read_weights(plan, lazily=True))
         for path, plan in plans.items()
@@ -268,6 +271,17 @@ def _applied_to(opened: OpenModel, path: str, block: Block) -> list[_Request]:
     keys = filter(opened.names.__contains__, (joined(path, name) for name in parameters_of(block)))
     found = (_APPLIED.get(id(opened.checkpoint.tensor(key))) for key in keys)
     return next(filter(None, found), [])
+
+
+def _refuse_offset_on_gguf(plans: Mapping[str, Plan]) -> None:
+    """Among arrays, only the names show that they are from GGUF. A file is checked by its plan."""
+    for path, plan in plans.items():
+        has_offset = isinstance(plan.spec, ResidualSpec) and plan.spec.norm.offset
+        if has_offset and plan.location.layout.name.startswith("gguf"):
+            raise BlockforgeError(
+                f"the weights of {path or 'the block'} have GGUF's names, and llama.cpp adds any "
+                "offset to the norms; remove `offset` from the spec, or give the file itself"
+            )
 
 
 def _require_shared_alike(

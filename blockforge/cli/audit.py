@@ -82,9 +82,14 @@ def _from_function(name: str) -> Any:
 
 
 def _from_mlx_lm(source: str, is_trusted: bool) -> Any:
+    from blockforge.formats.gguf.files import is_gguf
     from blockforge.sources.folders import find_folder
 
-    folder = find_folder(source)
+    if is_gguf(folder := find_folder(source)):
+        raise UsageError(
+            f"mlx-lm does not load GGUF, which {folder.label_of(folder.chosen)} is; "
+            "give as PORT a folder that it loads, or module:function"
+        )
     try:
         from mlx_lm.utils import load_model
     except ImportError:

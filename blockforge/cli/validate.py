@@ -1,6 +1,7 @@
 """Check every spec in these files and folders, and report all problems. Needs no MLX."""
 
 import os
+import warnings
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -47,9 +48,9 @@ def run(args: Namespace) -> int:
     diagnostics = list(dict.fromkeys(validation.diagnostics))
     FORMATS[args.format](diagnostics)
     errors = sum(diagnostic.severity == "error" for diagnostic in diagnostics)
-    warnings = len(diagnostics) - errors
-    fails = bool(errors or (warnings and args.strict))
-    found = [counted(n, noun) for n, noun in ((errors, "error"), (warnings, "warning")) if n]
+    warned = len(diagnostics) - errors
+    fails = bool(errors or (warned and args.strict))
+    found = [counted(n, noun) for n, noun in ((errors, "error"), (warned, "warning")) if n]
     checked = f"{counted(validation.specs, 'spec')} in {counted(validation.files, 'file')}"
     note(f"{checked}: {', '.join(found) or 'no problems'}", "error" if fails else "good")
     return int(fails)
@@ -126,6 +127,7 @@ def _checkpoint_check(args: Namespace) -> CheckpointCheck:
         return lambda specs: {}
     from blockforge.checkpoint.model import OpenModel
     from blockforge.checkpoint.validation import checkpoint_problems
+    from blockforge.formats.adapters.merging import NoFFNChangedWarning
     from blockforge.formats.opening import open_tensors
 
     model, prefix = OpenModel(open_tensors(args.checkpoint, args.adapter)), args.prefix.rstrip(".")
@@ -133,14 +135,22 @@ def _checkpoint_check(args: Namespace) -> CheckpointCheck:
     def check(specs: Mapping[str, Spec]) -> Mapping[str, list[Problem]]:
         if not specs:
             return {}
-        distinct = list(dict.fromkeys(specs.values()))
+        distinct, first = list(dict.fromkeys(specs.values())), next(iter(specs))
         try:
-            found = checkpoint_problems(distinct, model, prefix, args.layout)
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always", NoFFNChangedWarning)
+                found = checkpoint_problems(distinct, model, prefix, args.layout)
         except UsageError:
             raise
         except BlockforgeError as error:
-            return {next(iter(specs)): [Problem((), "bad-checkpoint", str(error))]}
+            return {first: [Problem((), "bad-checkpoint", str(error))]}
         problems = dict(zip(distinct, found, strict=True))
-        return {name: problems[spec] for name, spec in specs.items()}
+        by_name = {name: [*problems[spec]] for name, spec in specs.items()}
+        for warning in caught:
+            if warning.category is NoFFNChangedWarning:
+                by_name[first].append(Problem((), "no-effect", str(warning.message), "warning"))
+            else:
+                warnings.warn(warning.message, stacklevel=1)
+        return by_name
 
     return check

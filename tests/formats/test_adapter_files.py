@@ -156,6 +156,11 @@ def test_the_command_line_says_that_one_changes_no_ffn(base, adapter, tmp_path):
     result = cli("run", spec, "--weights", base, "--prefix", PREFIX, "--adapter", adapter)
     assert result.status == 0 and result.err.count("changes no FFN") == 1
     assert result.err.startswith(f"warning: {adapter}")
+    command = "validate", spec, "--checkpoint", base, "--adapter", adapter
+    result = cli(*command)
+    assert result.status == 0 and result.err == "1 spec in 1 file: 1 warning\n"
+    assert f"{spec}:1:1: warning[no-effect] {adapter}" in result.out
+    assert cli(*command, "--strict").status == 1
 
 
 def test_sanitizing_again_does_not_merge_again(base, adapter, ffn, tmp_path):

@@ -11,6 +11,7 @@ from formats.gguf_files import (
     layer_tensors,
     metadata_for,
     mixture,
+    random_tensor,
     weights_of,
     write_gguf,
     write_llama,
@@ -55,3 +56,24 @@ def test_one_expert_of_a_stack_and_the_router(tmp_path):
     expected = mixture(router, gate, up, down)
     assert not np.allclose(expected, unadapted, atol=0.01)
     assert_computes(bf.from_pretrained(file, adapter=tmp_path, dtype="float32"), expected)
+
+
+def test_gate_and_up_in_one_tensor(tmp_path):
+    tensors = layer_tensors(kinds=("Q8_0",) * 3)
+    tensors["blk.0.ffn_up.weight"] = fused = random_tensor((2 * INNER, DIM), "Q4_0")
+    down = tensors["blk.0.ffn_down.weight"].floats
+    update = write_adapter(tmp_path, {"mlp.gate_up_proj": (2 * INNER, DIM)})[0]
+    write_gguf(file := tmp_path / "m.gguf", "llama", metadata_for(), tensors)
+    with pytest.raises(bf.BlockforgeError, match="is the adapter for another model"):
+        bf.from_pretrained(file, adapter=tmp_path)  # it has a gate of its own
+    del tensors["blk.0.ffn_gate.weight"]
+    write_gguf(file, "phi3", metadata_for(), tensors)
+    block = bf.from_pretrained(file, adapter=tmp_path, dtype="float32")
+    assert_computes(block, gated(*np.split(fused.floats + update, 2), down))
+
+
+def test_weights_that_the_converter_has_scaled_are_refused(tmp_path):
+    write_gguf(file := tmp_path / "m.gguf", "falcon-h1", metadata_for(), layer_tensors())
+    write_adapter(tmp_path, {"feed_forward.gate_proj": (INNER, DIM)})
+    with pytest.raises(bf.BlockforgeError, match=r"llama\.cpp scales"):
+        bf.from_pretrained(file, adapter=tmp_path)

@@ -196,6 +196,10 @@ def test_a_spec_written_by_hand_cannot_add_the_offset_again(architecture, tmp_pa
     )
     with pytest.raises(bf.BlockforgeError, match=r"llama\.cpp.* remove `offset`"):
         bf.load_weights(bf.build(spec.replace(norm={"offset": 1})), path, "blk.0")
+    arrays = {name: mx.array(tensor.floats) for name, tensor in tensors.items()}
+    with pytest.raises(bf.BlockforgeError, match=r"llama\.cpp.* remove `offset`"):
+        bf.sanitize(bf.build(spec.replace(norm={"offset": 1})), arrays, {"": "blk.0"})
+    assert "norm.weight" in bf.sanitize(bf.build(spec), arrays, {"": "blk.0"})
     normed = rms_norm(X, tensors["blk.0.ffn_norm.weight"].floats)
     expected = X + gated(*weights_of(tensors), normed, gelu_tanh)
     assert_computes(bf.load_weights(bf.build(spec), path, "blk.0"), expected)

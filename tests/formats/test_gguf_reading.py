@@ -9,6 +9,7 @@ import time
 import numpy as np
 import pytest
 from checkpoint.support import write_llama as write_safetensors
+from cli.support import cli
 from formats.gguf_files import (
     DIM,
     INNER,
@@ -286,3 +287,9 @@ def test_gguf_is_imported_only_for_a_gguf_file(tmp_path):
     write_safetensors(tmp_path)
     code = "import sys; from blockforge.cli import main; exit(main() or 'gguf' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code, "import", tmp_path]).returncode == 0
+
+
+def test_audit_asks_for_a_port(tmp_path):
+    write_llama(path := tmp_path / "m.gguf", layers=1)
+    result = cli("audit", path)
+    assert result.status == 2 and "mlx-lm does not load GGUF" in result.err

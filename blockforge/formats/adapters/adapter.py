@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from blockforge.errors import BlockforgeError, listed, shown
+from blockforge.formats.adapters.fitting import model_type_of
 from blockforge.formats.adapters.lora import Lora, configure, find_loras
 from blockforge.formats.adapters.settings import Settings, read_settings
 from blockforge.sources.adapters import ADAPTER_CONFIG
@@ -75,7 +76,11 @@ def unknown_scale(label: str) -> BlockforgeError:
 
 def _require_same_units(source: Tensors, base: Tensors, whole: list[str], is_mlx_lms: bool) -> None:
     """mlx-lm adds 1 to some models' norms as it converts them, and scales Falcon-H1's layers."""
-    model_type = str(base.config.data.get("model_type")) if base.config else ""
+    if (model_type := model_type_of(base)) == "gguf/falcon-h1":
+        raise BlockforgeError(
+            f"llama.cpp scales this model's weights as it converts them, so {source.label} does "
+            f"not fit {base.label}; name the weights that it was trained on"
+        )
     kernel = next((name for name in base.names if name.endswith(".conv1d.weight")), "")
     has_shifted_norms = model_type.startswith(_SHIFTED_NORMS) or ".linear_attn." in kernel
     if model_type != "falcon_h1" and not (has_shifted_norms and any("norm" in n for n in whole)):

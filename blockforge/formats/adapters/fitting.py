@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from blockforge.errors import listed
 from blockforge.formats.adapters.lora import Lora
-from blockforge.formats.adapters.names import Place, place_of
+from blockforge.formats.adapters.names import Place, may_hold_gate_too, place_of
 from blockforge.layouts.names import parent_of
 from blockforge.sources.headers import FLOATS
 from blockforge.sources.tensors import Tensors
@@ -105,7 +105,8 @@ def fit(base: Tensors, weight: Weight, lora: Lora, experts: int) -> Fit:
 
     outputs, inputs = (weight.rows, weight.columns)[:: -1 if weight.is_transposed else 1]
     half = lora_half = _ALL
-    if ours.role != theirs.role and "gate_up" in (ours.role, theirs.role):
+    is_one_fused = (ours.role == "gate_up") != (theirs.role == "gate_up")
+    if is_one_fused and not may_hold_gate_too(weight.name, base.names):
         is_interleaved = _is_interleaved(base, weight, lora)
         if theirs.role == "gate_up":
             outputs //= 2
@@ -129,7 +130,7 @@ def _half(place: Place, size: int, is_interleaved: bool) -> slice:
 
 
 def _is_interleaved(base: Tensors, weight: Weight, lora: Lora) -> bool:
-    if _model_type(base) == "gpt_oss":
+    if model_type_of(base) == "gpt_oss":
         return True
     stem = weight.name.removesuffix(".weight").removesuffix("_blocks")
     if weight.stack and (f"{stem}.bias" in base.names or f"{stem}_bias" in base.names):
@@ -165,7 +166,7 @@ def _is_transposed(base: Tensors, name: str, lora: Lora) -> bool:
         if shape[0] == shape[1] and len(set(sizes)) == 2:
             return sizes[0] < sizes[1]
     if shape[0] == shape[1]:
-        return is_stated or _model_type(base) == "gpt2"
+        return is_stated or model_type_of(base) == "gpt2"
     return len(lora.shape("A")) == 2 and lora.shape("A")[1] == shape[0]
 
 
@@ -181,7 +182,7 @@ def _is_flipped(base: Tensors, weight: Weight, lora: Lora, wanted: tuple[int, in
         return lora.update_shape == wanted[::-1]
     assert lora.settings and lora.settings.peft
     version = [int(part) for part in re.findall(r"\d{1,9}", lora.settings.peft.peft_version or "")]
-    model_type = _model_type(base)
+    model_type = model_type_of(base)
     is_declared = model_type == "gpt_oss" or not (weight.is_transposed or "llama4" in model_type)
     if version[:3] < [0, 19, 1] or not is_declared:
         raise lora.error(
@@ -218,7 +219,7 @@ def _packing(base: Tensors, name: str, lora: Lora) -> Packing:
     return Packing(int(size), int(bits), mode)
 
 
-def _model_type(base: Tensors) -> str:
+def model_type_of(base: Tensors) -> str:
     return str(base.config.data.get("model_type")) if base.config else ""
 
 

@@ -33,6 +33,10 @@ if TYPE_CHECKING:
 _INPUT_EMBEDDING = re.compile(r"\.(embed_tokens|wte|word_embeddings|embed_in|shared)\.")
 
 
+class NoFFNChangedWarning(UserWarning):
+    """An adapter that was asked for leaves every FFN as it is."""
+
+
 def with_adapter(base: Tensors, adapter: ModelSource | None) -> Tensors:
     files = choose_adapter(base, adapter)
     return Adapted(named_base(base, files) or base, files)
@@ -86,7 +90,7 @@ class Adapted(View):
         self._refuse_untying(adapter, merged, names)
         if files.is_requested and all(map(is_outside_ffn, names)):
             message = f"{source.label} changes no FFN, only tensors such as {listed(names[:1])}"
-            warnings.warn(printable(message), stacklevel=2)
+            warnings.warn(printable(message), NoFFNChangedWarning, stacklevel=2)
         return merged
 
     def _with_own_loras(self, loras: list[Lora]) -> Tensors:

@@ -65,6 +65,11 @@ def is_in_a_layer(name: str) -> bool:
     return bool(_NUMBERED.fullmatch(name))
 
 
+def may_hold_gate_too(name: str, names: Collection[str]) -> bool:
+    """GGUF calls a fused gate and up `ffn_up`."""
+    return name.endswith(".ffn_up.weight") and name.replace("ffn_up", "ffn_gate") not in names
+
+
 class Place(NamedTuple):
     """Which of an FFN's matrices a tensor holds."""
 
@@ -125,6 +130,8 @@ class _Layer:
             if place.role:
                 experts = self.by_module.setdefault(place.module, {})
                 experts.setdefault(place.expert, {})[name] = place
+            if may_hold_gate_too(name, names):
+                self.by_spelling["mlp.gate_up_proj.weight"] = [name]
 
 
 class BaseNames:
