@@ -19,7 +19,6 @@ from formats.adapter_models import (
 )
 
 import blockforge as bf
-from blockforge.formats.adapters import arithmetic
 
 STACKED = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 MOE = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
@@ -29,7 +28,7 @@ LOCAL = {"num_local_experts": 4, "num_experts_per_tok": 2}
 @pytest.fixture(autouse=True)
 def small_chunks(monkeypatch):
     """Several to a matrix, with one that spans both halves of a fused weight."""
-    monkeypatch.setattr(arithmetic, "_CHUNK", 32 * 23)
+    monkeypatch.setattr("blockforge.formats.pieces.PIECE", 32 * 23)
 
 
 @pytest.fixture

@@ -21,7 +21,6 @@ from formats.gguf_files import (
 )
 
 import blockforge as bf
-from blockforge.formats.gguf import tensor
 from blockforge.formats.opening import open_tensors
 
 PACKED = {
@@ -41,7 +40,7 @@ EXPERTS = metadata_for(inner=DIM, expert_count=4, expert_used_count=2)
 @pytest.fixture(autouse=True)
 def in_many_chunks(monkeypatch):
     monkeypatch.setenv("BLOCKFORGE_KERNELS", "0")
-    monkeypatch.setattr(tensor, "_CHUNK", 100 * DIM)  # which divides no tensor and no expert
+    monkeypatch.setattr("blockforge.formats.pieces.PIECE", 100 * DIM)  # divides no tensor or expert
 
 
 @pytest.mark.parametrize("kind", [*PACKED, *AS_FLOATS])

@@ -5,6 +5,7 @@ The products are NumPy's, because MLX's take fifteen times as long on Linux's CP
 
 from bisect import bisect_left
 from collections.abc import Iterator
+from math import prod
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,19 +14,18 @@ from blockforge.backend import mx
 from blockforge.errors import BlockforgeError, listed
 from blockforge.formats.adapters.fitting import Fit, Weight, packing_names
 from blockforge.formats.adapters.lora import TWO_ADAPTERS, Lora
+from blockforge.formats.joining import join_rows, row_pieces
 from blockforge.sources.tensors import Tensors
 from blockforge.spec import Packing
 
 Floats = NDArray[np.float32]
-
-_CHUNK = 2**19  # elements
 
 
 class Factors:
     """A LoRA's values, with a first axis for its matrices: A is (n, rank, in), B (n, out, rank)."""
 
     def __init__(self, lora: Lora, experts: int = 0, is_flipped: bool = False) -> None:
-        values = {part: read_part(lora, part) for part in lora.names}
+        values = {part: _read_part(lora, part) for part in lora.names}
         a, b = values["A"], values["B"]
         if not experts:
             a, b = (a.T[None], b.T[None]) if lora.is_mlx else (a[None], b[None])
@@ -40,12 +40,12 @@ class Factors:
         self.bias, self.magnitude = values.get("bias"), values.get("magnitude")
 
 
-def read_part(lora: Lora, part: str) -> Floats:
+def _read_part(lora: Lora, part: str) -> Floats:
     values = _floats(lora.source.tensor(lora.names[part], "float32"))
     if not np.isfinite(values).all():
         raise lora.error("has NaN or inf", part)
     if twin := lora.twin:
-        same = read_part(twin, part) if part in twin.names else np.empty(0)
+        same = _read_part(twin, part) if part in twin.names else np.empty(0)
         if same.shape != values.shape or not np.allclose(values, same, rtol=2**-7, atol=1e-7):
             raise lora.error(f"differs from the one in {twin.source.label}; {TWO_ADAPTERS}", part)
     return values
@@ -62,39 +62,40 @@ def merged_weight(
     base: Tensors, weight: Weight, updates: list[tuple[Fit, Factors]], dtype: str
 ) -> mx.array:
     """Rounded once, to `dtype`."""
-    # NumPy has no bfloat16, so it holds the bits of the 16-bit types.
-    result = np.empty((*(weight.stack or (1,)), weight.rows, weight.columns), _bits(dtype))
-    with np.errstate(all="ignore"):  # loading reports NaN and inf by the tensor's name
-        for number, rows, chunk in _chunks(base, weight, updates):
+
+    def merged_pieces() -> Iterator[mx.array]:
+        for number, rows, piece in _base_pieces(base, weight, updates):
             for fit, factors in updates:
                 if number in fit.pairs:
-                    _add(chunk, rows, weight, fit, factors, fit.pairs[number])
-            rounded = mx.array(chunk).astype(getattr(mx, dtype))
-            result[number, rows] = np.asarray(rounded.view(getattr(mx, _bits(dtype))))
-    array = mx.array(result if weight.stack else result[0]).view(getattr(mx, dtype))
+                    _add(piece, rows, weight, fit, factors, fit.pairs[number])
+            yield mx.array(piece)
+
+    with np.errstate(all="ignore"):  # loading reports NaN and inf by the tensor's name
+        array = join_rows(merged_pieces(), prod(weight.stack) * weight.rows, dtype)
+    array = array.reshape(*weight.stack, weight.rows, weight.columns)
     return array.swapaxes(-1, -2) if weight.is_shown_transposed else array
 
 
-def _add(chunk: Floats, rows: slice, weight: Weight, fit: Fit, factors: Factors, n: int) -> None:
-    """Update some rows of a stored matrix in place."""
+def _add(piece: Floats, rows: range, weight: Weight, fit: Fit, factors: Factors, n: int) -> None:
+    """Update some rows of a stored matrix in place, with the LoRA's matrix number `n`."""
     a, b = factors.a[n], factors.b[n, fit.lora_outputs]
     if weight.is_transposed:
-        outputs, a, own = chunk.T[fit.outputs], a[:, rows], slice(None)
+        outputs, a, own = piece.T[fit.outputs], a[:, rows.start : rows.stop], slice(None)
     else:
         changed = range(weight.rows)[fit.outputs]
         own = slice(bisect_left(changed, rows.start), bisect_left(changed, rows.stop))
         if not (here := changed[own]):
             return
-        outputs = chunk[here[0] - rows.start : here[-1] + 1 - rows.start : here.step]
+        outputs = piece[here[0] - rows.start : here[-1] + 1 - rows.start : here.step]
     outputs += (np.float32(factors.scale) * b[own]) @ a
     if factors.magnitude is not None:
         lengths = np.linalg.norm(outputs, axis=1)
         outputs *= (factors.magnitude[fit.lora_outputs][own] / lengths)[:, None]
 
 
-def _chunks(
+def _base_pieces(
     base: Tensors, weight: Weight, updates: list[tuple[Fit, Factors]]
-) -> Iterator[tuple[int, slice, Floats]]:
+) -> Iterator[tuple[int, range, Floats]]:
     """The base's values: each matrix's number, some of its rows, and a copy of those."""
     names = [weight.name, *(packing_names(weight.name) if weight.packing else ())]
     parts = [base.tensor(name, "float32") for name in names if name in base.names]
@@ -106,16 +107,11 @@ def _chunks(
         raise BlockforgeError(f"cannot read {listed(names[:1])} of {base.label}: {error}") from None
     # DoRA needs all of an output's weights at once, which here are a column.
     is_whole = weight.is_transposed and any(one.magnitude is not None for _, one in updates)
-    step = weight.rows if is_whole else max(1, _CHUNK // weight.columns)
     for number in range(len(parts[0])):
-        for start in range(0, weight.rows, step):
-            rows = slice(start, min(start + step, weight.rows))
-            some = [part[number, rows] for part in parts]
-            yield (
-                number,
-                rows,
-                _floats(_unpacked(some, weight.packing) if weight.packing else some[0]),
-            )
+        for rows in [range(weight.rows)] if is_whole else row_pieces(weight.rows, weight.columns):
+            some = [part[number, rows.start : rows.stop] for part in parts]
+            piece = _unpacked(some, weight.packing) if weight.packing else some[0]
+            yield number, rows, _floats(piece)
 
 
 def _unpacked(parts: list[mx.array], packing: Packing) -> mx.array:
@@ -128,7 +124,3 @@ def _unpacked(parts: list[mx.array], packing: Packing) -> mx.array:
 
 def _floats(array: mx.array) -> Floats:
     return np.array(array.astype(mx.float32))
-
-
-def _bits(dtype: str) -> str:
-    return "float32" if dtype == "float32" else "uint16"

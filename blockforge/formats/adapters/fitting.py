@@ -58,6 +58,10 @@ def packing_names(name: str) -> tuple[str, str]:
     return f"{stem}.scales", f"{stem}.biases"
 
 
+def is_packed(base: Tensors, name: str) -> bool:
+    return packing_names(name)[0] in base.names
+
+
 def describe(base: Tensors, name: str, lora: Lora) -> Weight:
     """`lora` is for this weight, or for the same one of another expert."""
     lora.check_parts()
@@ -96,14 +100,16 @@ def fit(base: Tensors, weight: Weight, lora: Lora, experts: int) -> Fit:
         raise lora.error(f"is a linear layer's, but {listed([weight.name])} is not")
     if "magnitude" in lora.names and _is_embedding(lora):
         raise lora.error("is DoRA on an embedding, which is not merged here", "magnitude")
-    if not weight.stack:
-        pairs = {0: theirs.expert or 0 if in_lora else 0}
-    else:
+    if weight.stack:
         pairs = {n: n for n in range(experts)} if in_lora else {ours.expert or 0: 0}
+    else:
+        pairs = {0: (theirs.expert or 0) if in_lora else 0}
     if max(*pairs, *pairs.values()) >= (experts or 1):
         raise lora.error(f"is for an expert that is not among the checkpoint's {experts}")
 
-    outputs, inputs = (weight.rows, weight.columns)[:: -1 if weight.is_transposed else 1]
+    outputs, inputs = weight.rows, weight.columns
+    if weight.is_transposed:
+        outputs, inputs = inputs, outputs
     half = lora_half = _ALL
     is_one_fused = (ours.role == "gate_up") != (theirs.role == "gate_up")
     if is_one_fused and not may_hold_gate_too(weight.name, base.names):

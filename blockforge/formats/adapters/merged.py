@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from blockforge.errors import listed
-from blockforge.formats.adapters.fitting import Fit, Weight, describe, fit, packing_names
+from blockforge.formats.adapters.fitting import Fit, Weight, describe, fit, is_packed, packing_names
 from blockforge.formats.adapters.lora import Lora
 from blockforge.formats.adapters.names import BaseNames, place_of
 from blockforge.formats.view import Changes, View
@@ -43,19 +43,17 @@ class Merged(View):
         seen = set()
         for name, (lora, *_) in self._loras.items():
             place = place_of(name)
-            if place.is_experts and self._is_packed(name) and (key := _stack_of(name)) not in seen:
-                seen.add(key)
+            if place.is_experts and is_packed(self.stored, name) and _stack_of(name) not in seen:
+                seen.add(_stack_of(name))
                 for other, where in self._base.projections_beside(lora.target).items():
                     if where.role == place.role or other.endswith("_blocks"):
                         found[other] = lora
-        return {n: found[n] for n in found if n not in self._loras and self._is_packed(n)}
-
-    def _is_packed(self, name: str) -> bool:
-        return packing_names(name)[0] in self.stored.names
+        others = (name for name in found if name not in self._loras)
+        return {name: found[name] for name in others if is_packed(self.stored, name)}
 
     def find_changes(self) -> Changes:
         weights = [*self._loras, *self._unpacked]
-        packed = list(filter(self._is_packed, weights))
+        packed = [name for name in weights if is_packed(self.stored, name)]
         computed = {name.removesuffix("_blocks"): name for name in weights}
         computed |= {name: name for name in self._biases if name in self.stored.names}
         return Changes(computed, {one for name in packed for one in (name, *packing_names(name))})

@@ -144,7 +144,7 @@ class Adapted(View):
                 )
 
     def find_changes(self) -> Changes:
-        _ = self.stored
+        _ = self.stored  # reading the adapter finds what to refuse
         return Changes({name: name for name in self._refusals}, ())
 
     def computed_entry(self, name: str) -> Entry:

@@ -1,15 +1,14 @@
 """The tensors that an adapter holds whole: `modules_to_save`, trained biases, a full fine-tune."""
 
 import re
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 from blockforge.errors import BlockforgeError, listed
 from blockforge.formats.adapters.adapter import Adapter
+from blockforge.formats.adapters.fitting import is_packed, packing_names
 from blockforge.formats.adapters.names import BaseNames, is_in_a_layer
 from blockforge.formats.adapters.wrappers import without_wrappers
 from blockforge.formats.view import Changes, View
-from blockforge.layouts.names import parent_of
 from blockforge.sources.headers import FLOATS, Entry
 from blockforge.sources.tensors import Encoding, Tensors
 
@@ -37,7 +36,7 @@ class Replaced(View):
     def _name_for(self, name: str, base: BaseNames) -> str | None:
         if same := base.same_as(name):
             if same.endswith(".weight"):
-                self._dropped |= {f"{parent_of(same)}.{one}" for one in ("scales", "biases")}
+                self._dropped.update(packing_names(same))
             return same
         # Experts in another form take the place of all the base's. The layouts know both forms.
         experts = base.experts_beside(name) if (ours := _IN_EXPERTS.fullmatch(name)) else []
@@ -49,13 +48,9 @@ class Replaced(View):
     def find_changes(self) -> Changes:
         return Changes(self._origins, self._dropped)
 
-    @cached_property
-    def _packed(self) -> set[str]:
-        return {f"{parent_of(n)}.weight" for n in self.stored.names if n.endswith(".scales")}
-
     def computed_entry(self, name: str) -> Entry:
         entry = self._source.entry(self._origins[name])
-        if name not in self.stored.names or name in self._packed:
+        if name not in self.stored.names or is_packed(self.stored, name):
             return entry
         base = self.stored.entry(name)
         if entry.shape != base.shape and is_in_a_layer(name):  # a vocabulary may have grown

@@ -78,9 +78,9 @@ class GGUFModel(Tensors):
     def _tensors(self) -> dict[str, GGUFTensor]:
         stored: dict[str, GGUFTensor] = {}
         for file, header in zip(self._files, self._headers, strict=True):
-            for stored_name, info in header.tensors.items():
+            for found, info in header.tensors.items():
                 # Falcon-H1's norm has no suffix.
-                name = stored_name + ".weight" * stored_name.endswith(".ffn_norm")
+                name = f"{found}.weight" if found.endswith(".ffn_norm") else found
                 if name in stored:
                     raise BlockforgeError(
                         f"{self.label}: {listed([name])} is in both {stored[name].file} and {file}"
@@ -101,9 +101,8 @@ class GGUFModel(Tensors):
             return stored
         shape = self._metadata[key]
         is_shape = isinstance(shape, list) and len(shape) <= MAX_AXES
-        if not (is_shape and all(type(n) is int and n > 0 for n in shape)) or prod(shape) != prod(
-            stored
-        ):
+        is_shape = is_shape and all(type(n) is int and n > 0 for n in shape)
+        if not is_shape or prod(shape) != prod(stored):
             raise BlockforgeError(
                 f"{self.label}: {listed([key])} is {shown(shape)}, which does not fit the stored "
                 f"shape {stored}"

@@ -1,7 +1,6 @@
 """One tensor of a GGUF file: as floats, or with its codes in MLX's packing."""
 
 from collections.abc import Iterator
-from itertools import chain
 from math import prod
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -26,7 +25,6 @@ _UNQUANTIZED = {
     **{Type[f"I{bits}"]: f"int{bits}" for bits in (8, 16, 32, 64)},
 }
 _NOT_FOR_WEIGHTS = (Type.Q8_1, Type.Q8_K)  # ggml rounds a layer's input to these
-_CHUNK = 2**18  # values decoded at once, which then stay in the processor's cache
 _FLOAT16_MAX = 65504
 
 
@@ -58,52 +56,40 @@ class GGUFTensor(NamedTuple):
     def values(self, dtype: str | None = None) -> "mx.array":
         """Floats are worked out in float32, and rounded once."""
         from blockforge.backend import mx
+        from blockforge.formats.joining import join_rows
 
         kind, usual = self._type, self._usual_dtype
         dtype = (dtype or usual.replace("64", "32")) if usual in FLOATS else usual
-        chunks: Iterator[mx.array]
+        pieces: Iterator[mx.array]
         if kind == Type.BF16 and not self.factor:  # NumPy has no bfloat16
-            chunks = (
-                mx.array(one).view(mx.bfloat16) for one in self._chunks(lambda bytes_: bytes_)
-            )
+            pieces = (mx.array(one).view(mx.bfloat16) for one in self._pieces(np.asarray))
         elif kind in _UNQUANTIZED and kind != Type.BF16:
-            chunks = self._arrays(lambda bytes_: bytes_.view(_UNQUANTIZED[kind]), dtype)
+            pieces = self._arrays(lambda bytes_: bytes_.view(_UNQUANTIZED[kind]), dtype)
         else:
-            chunks = self._arrays(lambda blocks: to_floats(blocks, kind), dtype)
-        return self._joined(chunks, dtype).reshape(self.shape)
+            pieces = self._arrays(lambda blocks: to_floats(blocks, kind), dtype)
+        return join_rows(pieces, self._rows, dtype).reshape(self.shape)
 
     def _packed_arrays(self, packed: PackedType) -> "dict[str, mx.array]":
         from blockforge.backend import mx
+        from blockforge.formats.joining import join_rows
 
-        words = (mx.array(codes.view("<u4")) for codes in self._chunks(packed.weight))
-        arrays = {"weight": self._joined(words, "uint32")}
+        words = (mx.array(codes.view("<u4")) for codes in self._pieces(packed.weight))
+        arrays = {"weight": join_rows(words, self._rows, "uint32")}
         dtype = "float32" if packed.biases else "uint8"
         for name, decode in {"scales": packed.scales, "biases": packed.biases}.items():
             if decode:
-                arrays[name] = self._joined(self._arrays(decode, dtype), dtype)
+                arrays[name] = join_rows(self._arrays(decode, dtype), self._rows, dtype)
         return {name: array.reshape(*self.shape[:-1], -1) for name, array in arrays.items()}
 
-    def _joined(self, chunks: "Iterator[mx.array]", dtype: str) -> "mx.array":
-        """Each chunk is cast and written in place, so that the tensor is held only once."""
-        from blockforge.backend import mx
-
-        chunk, done = next(chunks), 0
-        whole = mx.zeros((self._rows, chunk.shape[1]), getattr(mx, dtype))
-        for rows in chain([chunk], chunks):
-            whole[done : done + len(rows)] = rows.astype(whole.dtype)
-            mx.eval(whole)
-            done += len(rows)
-        return whole
-
     def _arrays(self, decode: Decoder, dtype: str) -> "Iterator[mx.array]":
-        """The decoded chunks, times any factor, provided that `dtype` can hold them."""
+        """The decoded pieces, times any factor, provided that `dtype` can hold them."""
         from blockforge.backend import mx
 
         row_factors, done = None, 0
         if self.factor:
             factors = np.array(self.factor.values("float32"))
             row_factors = factors.repeat(self._rows // factors.size)[:, None]
-        for values in self._chunks(decode):
+        for values in self._pieces(decode):
             if row_factors is not None:
                 with np.errstate(all="ignore"):
                     values = values * row_factors[done : done + len(values)]
@@ -115,18 +101,19 @@ class GGUFTensor(NamedTuple):
                 )
             yield mx.array(values)
 
-    def _chunks(self, decode: Decoder) -> Iterator[Array]:
+    def _pieces(self, decode: Decoder) -> Iterator[Array]:
+        from blockforge.formats.joining import row_pieces
+
         file, width = self.folder.local_file(self.file), prod(self.info.shape[-1:])
         values_per_block, block_size = GGML_QUANT_SIZES[self._type]
-        row_size, step = width // values_per_block * block_size, max(_CHUNK // width, 1)
-        for first in range(0, self._rows, step):
-            count = min(step, self._rows - first)
-            content = file.read(self.info.offset + first * row_size, count * row_size)
-            if len(content) < count * row_size:
+        row_size = width // values_per_block * block_size
+        for rows in row_pieces(self._rows, width):
+            content = file.read(self.info.offset + rows.start * row_size, len(rows) * row_size)
+            if len(content) < len(rows) * row_size:
                 raise BlockforgeError(f"{self._label} is cut short; fetch the file again")
             with np.errstate(all="ignore"):  # a NaN or inf is reported later, with its tensor
                 decoded = decode(np.frombuffer(content, np.uint8).reshape(-1, block_size))
-            yield decoded.reshape(count, -1)
+            yield decoded.reshape(len(rows), -1)
 
     @property
     def _rows(self) -> int:
