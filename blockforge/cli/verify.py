@@ -66,7 +66,7 @@ def run(args: Namespace) -> int:
         if judged != spec and (report or report.matches):
             report.notes.append("the weights were decoded to float32, as with dtype: float32")
         elif judged != spec:  # upstream may have rounded them, as a block does by default
-            rounded = verify(build_planned(plan), x, expected, **modulation)
+            rounded = verify(build_planned(plan), x, expected, **modulation, exact=None)
             report = rounded if rounded or rounded.matches else report
     if held and spec.norm_names and not report:
         names = " and ".join(f"`{name}`" for name in held)
