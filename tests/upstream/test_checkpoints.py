@@ -78,6 +78,15 @@ def test_a_base_models_names_under_a_head_and_the_reverse(saved, tmp_path):
     assert bits(bf.load_blocks(tmp_path)["ijepa.encoder.layer.1"]) == expected
 
 
+@pytest.mark.parametrize("wrapper", ["_orig_mod", "module._orig_mod.base_model.model"])
+@pytest.mark.parametrize("family", ["ijepa", "sarvam_moe"])  # renamed, and stacked
+def test_names_under_a_training_wrapper(saved, family, wrapper, tmp_path):
+    _, folder = saved(family)
+    copy_of(folder, tmp_path, lambda tensors: {f"{wrapper}.{k}": v for k, v in tensors.items()})
+    expected = {f"{wrapper}.{at}": bits(block) for at, block in bf.load_blocks(folder).items()}
+    assert {at: bits(block) for at, block in bf.load_blocks(tmp_path).items()} == expected
+
+
 def test_weights_that_mlx_has_quantized(saved, tmp_path):
     _, folder = saved("unispeech")
     expected = bf.from_pretrained(folder)
