@@ -10,7 +10,7 @@ from blockforge.config.diagnostics import ConfigError
 from blockforge.config.finding import at_key
 from blockforge.config.one_line import is_one_line_spec
 from blockforge.config.parse import parse_spec
-from blockforge.config.parsed_file import SUFFIXES
+from blockforge.config.parsed_file import SUFFIXES, advice_for_weights
 from blockforge.errors import (
     BlockforgeError,
     SpecError,
@@ -119,8 +119,8 @@ def open_config(path: StrPath, key: str | None) -> ConfigFile:
         is_hub_id = file.count("/") == 1 and not file.lower().endswith(SUFFIXES)
         advice = "; for a model on the Hub, use `blockforge import` or from_pretrained"
         raise UsageError(f"no file {file!r}{advice if is_hub_id else ''}")
-    if file.endswith(".safetensors"):
-        raise UsageError(f"{file!r} holds weights, not a spec; pass it as --weights, or to load()")
+    if advice := advice_for_weights(file):
+        raise UsageError(f"{file!r} {advice}")
     return ConfigFile(file, key)
 
 

@@ -1,6 +1,7 @@
 """A config file: its text, its documents, and the line and column of any place in it."""
 
 import json
+import os
 import re
 from array import array
 from bisect import bisect_right
@@ -17,6 +18,16 @@ _LINE_END = re.compile(r"\n|\r(?!\n)")
 _EXCERPT_WIDTH = 100  # of each part, as a whole JSON file may be one line
 
 
+def advice_for_weights(file: str) -> str | None:
+    """What to say of a file of weights that was given as a spec. None for any other file."""
+    ways_on = {
+        ".safetensors": "pass it as --weights or --checkpoint, or to load()",
+        ".gguf": "print its spec with `blockforge import`, or pass it to from_pretrained()",
+    }
+    way_on = ways_on.get(os.path.splitext(file)[1])
+    return way_on and f"holds weights, not a spec; {way_on}"
+
+
 class ParsedFile:
     """`error` says why a file has no documents. One that can't be opened raises ConfigError."""
 
@@ -27,6 +38,8 @@ class ParsedFile:
         self.documents = ListNode()
         self.error: Diagnostic | None = None
         try:
+            if advice := advice_for_weights(file):
+                raise Unreadable("unreadable", f"the file {advice}")
             with open(file, "rb") as stream:
                 # Asking for the whole limit at once would allocate it for every small file.
                 data = stream.read(2**16)

@@ -120,3 +120,11 @@ def test_a_damaged_checkpoint_is_a_diagnostic(tmp_path, checkpoint):
     write(tmp_path, FLOW)
     os.truncate("model.safetensors", 500)
     assert found("model.yaml", *checkpoint) == (1, ["model.yaml bad-checkpoint"])
+
+
+@pytest.mark.parametrize("command", ["validate", "show", "run"])
+@pytest.mark.parametrize(("name", "advice"), [("x.gguf", "import`"), ("x.safetensors", "load()")])
+def test_weights_in_place_of_a_spec(command, name, advice, tmp_path):
+    (tmp_path / name).write_bytes(b"GGUF\x03\0\0\0\xff")
+    status, out, err = cli(command, name)
+    assert status and "holds weights, not a spec" in out + err and advice in out + err
