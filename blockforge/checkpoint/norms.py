@@ -16,7 +16,7 @@ from blockforge.layouts.names import TensorNames, joined, parent_of, start_of
 from blockforge.spec import ResidualSpec, Spec
 
 _NORM = re.compile(r"(?P<path>(\w+\.)?\w*(norm|(?<![a-z])ln(?![a-z]))\w*)\.(weight|gamma)", re.I)
-_CROSS_ATTENTION = ("attn2", "cross_attn", "multihead_attn")
+_CROSS_ATTENTION = ("attn2", "cross_attn", "encoder_attn", "multihead_attn")
 _NUMBERED = re.compile(r"(?P<stem>.*\D)(?P<number>\d)")
 
 
@@ -127,13 +127,19 @@ def _only_choice(spec: ResidualSpec, location: Location, model: OpenModel) -> tu
 
 
 def _may_be_anothers(norm: str, names: TensorNames) -> bool:
-    """The FFN has the last of a layer's numbered norms, after one for each attention."""
+    """The FFN has the last of a layer's norms, after one for each attention."""
+
+    def layer_has(*modules: str) -> bool:
+        return any(names.under(joined(parent_of(norm), module)) for module in modules)
+
+    has_two = layer_has(*_CROSS_ATTENTION)
+    if norm.endswith("post_attention_layernorm"):  # it may lie between the two attentions
+        return has_two and layer_has("self_attn")
     if not (found := _NUMBERED.fullmatch(norm)):
         return False
     stem, number = found["stem"], int(found["number"])
     is_first = number < 2 and not names.under(f"{stem}{number - 1}")
     is_last = not names.under(f"{stem}{number + 1}")
-    has_two = any(names.under(joined(parent_of(norm), name)) for name in _CROSS_ATTENTION)
     # A third norm in a layer with one attention may lie anywhere.
     is_extra = number > 2 and not has_two and bool(names.under(f"{stem}{number - 1}"))
     return is_first or not is_last or is_extra or (number == 2 and has_two)

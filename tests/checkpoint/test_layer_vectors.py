@@ -66,6 +66,14 @@ def test_cross_attentions_norm_is_not_taken_where_the_ffns_has_no_weight(tmp_pat
     assert "cannot tell" in refusal(BLOCK, source, "blocks.0.mlp")
 
 
+def test_the_norm_between_two_attentions_is_not_taken(tmp_path):
+    """In Moonshine's decoder, the FFN has `final_layernorm`."""
+    norms = "input_layernorm post_attention_layernorm final_layernorm"
+    attentions = "self_attn.q_proj.bias encoder_attn.q_proj.bias"
+    source = folder_with(tmp_path, layer(norms=norms, vectors=attentions))
+    assert "blocks.0.final_layernorm" in refusal(BLOCK, source, "blocks.0.mlp")
+
+
 @pytest.mark.parametrize(
     "name", ["layer_scale#.lambda1", "lambda_#", "ls#.gamma", "gamma_#", "ls_#.gamma", "ls#"]
 )
