@@ -44,7 +44,8 @@ def describe_model(
         entry = {"layers": [], **where, "ffn": spec.to_dict()}
         alike.setdefault((stack, spec, repr(where)), entry)["layers"].append(layer.number)
     if not alike:
-        raise BlockforgeError(next(why for _, why in refused))
+        _, commonest = max(refused, key=lambda kind: len(refused[kind]))
+        raise BlockforgeError(commonest)
     stacks: dict[str, list[dict[str, Any]]] = {}
     for (stack, _, _), entry in alike.items():
         stacks.setdefault(stack, []).append(entry)

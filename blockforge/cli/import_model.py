@@ -9,7 +9,7 @@ from blockforge.config.writing import to_yaml
 from blockforge.errors import UsageError
 from blockforge.families.catalog import find_model
 from blockforge.families.choosing import Layer
-from blockforge.families.layers import ModelLayer, stack_names
+from blockforge.families.layers import ModelLayer, stacks_to_offer
 from blockforge.layouts.key_map import key_map_of
 from blockforge.layouts.location import Location
 from blockforge.upstream.model import UpstreamModel
@@ -59,7 +59,7 @@ def _print_layer(model: UpstreamModel, args: Namespace) -> Layer:
             )
         )
         return layer
-    others = [name for name in stack_names(model.config) if name != layer.stack.name]
+    others = [name for name in stacks_to_offer(model.config) if name != layer.stack.name]
     stack = layer.stack.name if others else None
     count = layer.values.resolve(layer.entry["layers"])
     layers = f"all {int(count)} layers" if args.layer is None else f"layer {args.layer}"

@@ -42,8 +42,7 @@ def choose_layer(
 def choose_among(layers: Sequence[AnyLayer], number: int | None, residual: bool) -> AnyLayer:
     """The layer with this number, which may be left out where all layers are alike."""
     if number is None:
-        _require_alike(layers, residual)
-        return next((layer for layer in layers if layer.has_ffn), layers[0])
+        return _typical_layer(layers, residual)
     by_number = {layer.number: layer for layer in layers}
     if isinstance(number, bool) or not isinstance(number, Integral) or number not in by_number:
         last = len(layers) - 1
@@ -54,19 +53,24 @@ def choose_among(layers: Sequence[AnyLayer], number: int | None, residual: bool)
     return by_number[number]
 
 
-def _require_alike(layers: Sequence[Layer], residual: bool) -> None:
-    kinds: dict[Spec | str, list[int]] = {}
+def _typical_layer(layers: Sequence[AnyLayer], residual: bool) -> AnyLayer:
+    """Any of layers that are alike. If all are refused, one that gives the commonest reason."""
+    kinds: dict[Spec | str | None, list[AnyLayer]] = {}
     for layer in layers:
         try:
-            kinds.setdefault(layer.spec(residual), []).append(layer.number)
+            kind: Spec | str | None = layer.spec(residual) if layer.has_ffn else None
         except BlockforgeError as error:
-            kinds.setdefault(str(error), []).append(layer.number)
-    # Where every layer is refused, the first one's reason says more than a list of layers.
-    if len(kinds) > 1 and not all(isinstance(kind, str) for kind in kinds):
-        parts = [f"{_numbers(numbers)}: {_summary(kind)}" for kind, numbers in kinds.items()]
+            kind = str(error)
+        kinds.setdefault(kind, []).append(layer)
+    if len(kinds) > 1 and not all(isinstance(kind, str | None) for kind in kinds):
+        parts = [
+            f"{_numbers([layer.number for layer in alike])}: {_summary(kind)}"
+            for kind, alike in kinds.items()
+        ]
         raise BlockforgeError(
             f"the layers differ ({'; '.join(parts[:4])}); choose one with --layer or layer="
         )
+    return max(kinds.values(), key=lambda alike: (alike[0].has_ffn, len(alike)))[0]
 
 
 def _numbers(numbers: list[int]) -> str:
@@ -74,7 +78,9 @@ def _numbers(numbers: list[int]) -> str:
     return ", ".join(map(str, few))
 
 
-def _summary(kind: Spec | str) -> str:
+def _summary(kind: Spec | str | None) -> str:
+    if kind is None:
+        return "no FFN"
     if isinstance(kind, str):
         return "not supported"
     if isinstance(kind, ResidualSpec):

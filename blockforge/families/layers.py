@@ -212,11 +212,24 @@ def stack_names(config: Mapping[str, Any]) -> list[str]:
     return tower_names(model, config) or list(stacks_in(model))
 
 
+def stacks_to_offer(config: Mapping[str, Any]) -> list[str]:
+    """The stacks' names, without those to which this config gives no layers."""
+
+    def is_empty(name: str) -> bool:
+        with suppress(BlockforgeError):  # the cause is given to a user who chooses this stack
+            stack = _find_stack(config, name)
+            return not ConfigValues(stack.config, stack.family).required(stack.family["layers"])
+        return False
+
+    return [name for name in stack_names(config) if not is_empty(name)]
+
+
 def _find_stack(config: Mapping[str, Any], stack: str | None) -> _Stack:
     model = find_model(config)
     towers = list(model.get("towers") or ())
     if stack not in towers:  # if the config lacks a tower, `find_tower` says why
-        stack = _chosen_stack(model, stack_names(config), stack)
+        offered = stacks_to_offer(config) if stack is None else []
+        stack = _chosen_stack(model, offered or stack_names(config), stack)
     if stack and stack in towers:
         family, config = find_tower(model, stack, config)
     else:

@@ -3,6 +3,8 @@
 from operator import attrgetter
 
 import pytest
+from checkpoint.support import write_json
+from cli.support import cli
 
 import blockforge as bf
 from blockforge.families.choosing import choose_layer
@@ -97,3 +99,14 @@ def test_what_is_refused(config, layer, cause):
         chosen = choose_layer(config, layer)
         chosen.spec(residual=False)
         chosen.spec(residual=True)
+
+
+def test_layers_without_an_ffn_are_not_called_unsupported():
+    with pytest.raises(bf.BlockforgeError, match=r"0, 2: no FFN; 1, 3: plain"):
+        choose_layer({"model_type": "nemotron_h", "hybrid_override_pattern": "M-*-"})
+
+
+def test_where_all_layers_are_refused_the_commonest_cause_is_given(tmp_path):
+    write_json(tmp_path / "config.json", V4_PRO)
+    for options in (["--all"], []):
+        assert "several residual streams" in cli("import", tmp_path, "--residual", *options).err

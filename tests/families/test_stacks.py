@@ -55,3 +55,13 @@ def test_an_empty_stack_leaves_the_others(model, capsys):
         bf.from_pretrained(folder, stack="right")
     assert main(["import", str(folder), "--all"]) == 0
     assert list(yaml.safe_load(capsys.readouterr().out)) == ["left"]
+
+
+def test_an_empty_stack_is_not_suggested(model, tmp_path, capsys):
+    with pytest.raises(bf.BlockforgeError, match="choose from left, single"):
+        bf.from_pretrained(model(0))
+    for image_dim in (None, 1280):
+        config = {"_class_name": "WanTransformer3DModel", "image_dim": image_dim}
+        write_json(tmp_path / "wan.json", config)
+        assert main(["import", str(tmp_path / "wan.json")]) == 0
+        assert ("--stack image_embedder" in capsys.readouterr().err) == bool(image_dim)
