@@ -119,8 +119,8 @@ def open_config(path: StrPath, key: str | None) -> ConfigFile:
         is_hub_id = file.count("/") == 1 and not file.lower().endswith(SUFFIXES)
         advice = "; for a model on the Hub, use `blockforge import` or from_pretrained"
         raise UsageError(f"no file {file!r}{advice if is_hub_id else ''}")
-    if advice := advice_for_weights(file):
-        raise UsageError(f"{file!r} {advice}")
+    if refusal := advice_for_weights(file):
+        raise UsageError(f"{file!r} {refusal}")
     return ConfigFile(file, key)
 
 
