@@ -1,16 +1,18 @@
 """How each call runs: on the CPU kernels, in plain MLX a part at a time, or in plain MLX whole."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from threading import current_thread, main_thread
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from blockforge.backend import mx, nn
 from blockforge.cpu import choice
-from blockforge.cpu.choice import KERNEL_LAYERS, outer_input
-from blockforge.plain_mlx import parts
+from blockforge.cpu.choice import outer_input
+from blockforge.cpu.layers import LINEAR_LAYERS, linear_in, plain_copy, why_unknown, wraps_linear
+from blockforge.plain_mlx import parts, primitives
 from blockforge.plain_mlx.parts import in_parts, in_recomputed_parts, parts_of, recomputed, rows_for
 from blockforge.plain_mlx.primitives import run_formula
 from blockforge.plain_mlx.tracing import in_transform
@@ -35,10 +37,28 @@ class Formula(Protocol):
     def opaque_step(self) -> str | None:
         """A step that is not made of primitives, in words. It may be random, or hold state."""
 
+    @property
+    def has_inner_norm(self) -> bool:
+        """Whether the last of the layers is a norm, and no projection."""
+
+
+class Projection(NamedTuple):
+    """The formula of one layer."""
+
+    float32_result: bool = False
+    opaque_step: None = None
+    has_inner_norm: bool = False
+
+    def __call__(self, ops: Any, layers: Sequence[Any], x: Any) -> Any:
+        return ops.project(layers[0], x)
+
+
+_PROJECTION = Projection()
+
 
 def linear_layer(cls: LayerType) -> LayerType:
     """Declare that a class computes `x @ weight.T + bias`, as MLX's linear layers do."""
-    KERNEL_LAYERS.add(cls)
+    LINEAR_LAYERS[cls] = cls
     return cls
 
 
@@ -62,19 +82,54 @@ def run(
     if is_tiny and decisions is None:
         return run_formula(formula, layers, x, experts)
     call = choice.kernel_call(formula, layers, x, experts, products)
+    # What the kernels can't take as a whole, they may take layer by layer.
+    is_by_layer = isinstance(call, str) and len(layers) > 1 and choice.may_take_layers(call)
+
+    def in_mlx(layers: Sequence[Any], x: mx.array, experts: mx.array | None) -> mx.array:
+        if not is_by_layer:
+            return run_formula(formula, layers, x, experts)
+        count = len(layers) - formula.has_inner_norm
+        layers = [*(partial(project, layer) for layer in layers[:count]), *layers[count:]]
+        return run_steps(lambda x: run_formula(formula, layers, x, experts), x)
+
     if decisions is not None:
-        decisions.append((owner, call if isinstance(call, str) else None))
+        if not is_by_layer:
+            decisions.append((owner, call if isinstance(call, str) else None))
     elif not isinstance(call, str):
         return call()
     elif slices := parts_of(x, hidden_width * x.itemsize):
 
         def one_part(layers: Sequence[nn.Module], rows: mx.array, part: slice) -> mx.array:
-            return run_formula(formula, layers, rows, None if experts is None else experts[part])
+            return in_mlx(layers, rows, None if experts is None else experts[part])
 
         if formula.opaque_step:  # a second run might not give the same values
             return in_parts(partial(one_part, layers), x, slices)
         return in_recomputed_parts(one_part, layers, x, slices)
-    return run_formula(formula, layers, x, experts)
+    return in_mlx(layers, x, experts)
+
+
+def project(
+    layer: nn.Module,
+    x: mx.array,
+    indices: mx.array | None = None,
+    *,
+    reported_as: nn.Module | None = None,
+    **options: Any,
+) -> mx.array:
+    """`layer(x)`, on the kernels as far as they know the layer. Experts take `indices`."""
+    reason, arguments = why_unknown(layer), (x,) if indices is None else (x, indices)
+    if reason and wraps_linear(layer):
+        wrapper = copy.copy(layer)
+        wrapper["linear"] = partial(project, layer["linear"])
+        return primitives.project(wrapper, *arguments, **options)
+    products = 0 if reason else x.size * linear_in(layer)["weight"].shape[-2]
+    call = reason or choice.kernel_call(_PROJECTION, [layer], x, indices, products)
+    if (decisions := _dry_run.get()) is not None:
+        owner = layer if reported_as is None else reported_as
+        decisions.append((owner, call if isinstance(call, str) else None))
+    elif not isinstance(call, str):
+        return call()
+    return primitives.project(layer if reason else plain_copy(layer), *arguments, **options)
 
 
 def run_steps(steps: Callable[[mx.array], mx.array], x: mx.array) -> mx.array:

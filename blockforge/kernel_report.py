@@ -17,7 +17,7 @@ class KernelReport:
     """True if a call runs on the kernels, apart from any parts that are too small to gain."""
 
     # From each part's path in the block, to why it runs in plain MLX, or None if it doesn't.
-    # The one part of a plain or gated block has the path "".
+    # The one part of a plain or gated block has the path "", unless it runs layer by layer.
     parts: dict[str, str | None]
 
     @property
@@ -59,7 +59,8 @@ def uses_kernels(block: nn.Module, x: mx.array, **keywords: Any) -> KernelReport
 
     Returns:
         A report that is true or false. `reason` says why not, and `parts` has the answer for
-        each router, stack of experts and dense block.
+        each router, stack of experts and dense block, or for its layers where they
+        run one by one.
 
     Raises:
         BlockforgeError: if `block` is not a module, or `x` doesn't fit it.

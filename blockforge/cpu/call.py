@@ -1,7 +1,7 @@
 """Calling a formula on the CPU kernels: on MLX's own memory, a chunk of tokens at a time."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from math import prod
 from typing import Any, NamedTuple
@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from blockforge.backend import dtype_name, mx
-from blockforge.cpu.kernels.compiler import HAS_FLOAT16, WIDTH
-from blockforge.cpu.kernels.matmul import Format
+from blockforge.cpu.kernels.compiler import HAS_BFLOAT16, HAS_FLOAT16, WIDTH
 from blockforge.cpu.kernels.operands import Layer, Matrix
 from blockforge.cpu.kernels.program import GradientProgram, Program, address_of, buffer, chunks
 from blockforge.cpu.kernels.vectors import BFLOAT16, FLOAT16, FLOAT32
+from blockforge.cpu.kernels.weights import Format
 from blockforge.errors import BlockforgeError
 from blockforge.plain_mlx.assumptions import assumption
 from blockforge.plain_mlx.tracing import evaluate_keeping_graph, in_transform
@@ -25,6 +25,8 @@ _ROW_NUMBERS, _INPUT, _OUTPUT, _COTANGENT, _FIRST_WEIGHT = range(5)
 
 Key = tuple[int, str]  # a layer's position, and the name of one of its arrays
 Packing = tuple[int, int, str]
+Shape = tuple[Any, ...]
+Array = tuple[Shape, mx.Dtype]
 
 
 class Signature(NamedTuple):
@@ -33,6 +35,7 @@ class Signature(NamedTuple):
     formula: Any
     weights: tuple[tuple[Key, tuple[int, ...], mx.Dtype], ...]
     packings: tuple[Packing | None, ...]
+    lora_scales: tuple[float | None, ...]
     has_experts: bool
     width: int
     dtype: mx.Dtype
@@ -47,29 +50,50 @@ def call_for(*fields: Any) -> "KernelCall | str":
     signature = Signature(*fields)
     arrays = {key: (shape, dtype) for key, shape, dtype in signature.weights}
     for index, packing in enumerate(signature.packings):
-        shape, dtype = arrays[index, "weight"]
-        bias_shape, bias_dtype = arrays.get((index, "bias"), (shape[:-1], mx.float32))
-        if packing:
-            group_size, bits, mode = packing
-            scales = arrays[index, "scales"]
-            groups = (*shape[:-1], shape[-1] * 32 / bits / group_size)
-            if mode != "affine":
-                return f"the kernels don't read {mode} weights"
-            if group_size % WIDTH:
-                return f"the kernels don't read groups of {group_size} weights"
-            if (dtype, scales[0], arrays.get((index, "biases"))) != (mx.uint32, groups, scales):
-                return _MISFIT
-            dtype = scales[1]
-        for needed in (signature.dtype, dtype, bias_dtype):
-            if needed not in _DTYPES:
-                return f"the kernels have no {dtype_name(needed)} on this CPU"
-        if not (
-            bias_shape == shape[:-1]
-            and len(shape) == 2 + signature.has_experts
-            and shape[:-2] == arrays[0, "weight"][0][:-2]
-        ):
+        own = {name: array for (at, name), array in arrays.items() if at == index}
+        if reason := _misfit(signature, own, packing, stack=arrays[0, "weight"][0][:-2]):
+            return reason
+    call = KernelCall(signature)
+    is_fused = len(call.shapes) == 2 and call.shapes[0][0] == 2 * call.shapes[1][1]
+    if is_fused and signature.lora_scales[0] is not None:
+        return "the kernels can't split a LoRA into gate and up"
+    return call
+
+
+def _misfit(
+    signature: Signature, arrays: Mapping[str, Array], packing: Packing | None, stack: Shape
+) -> str | None:
+    """Why the kernels can't take one layer."""
+    shape, dtype = arrays["weight"]
+    if len(shape) != 2 + signature.has_experts or shape[:-2] != stack:
+        return _MISFIT
+    outputs, inputs = _matrix_shape(shape, packing)
+    floats = {"bias": shape[:-1]} if packing else {"weight": shape, "bias": shape[:-1]}
+    if "lora_a" in arrays:
+        rank = arrays["lora_b"][0][:1]
+        floats |= {"lora_a": (inputs, *rank), "lora_b": (*rank, outputs)}
+    if packing:
+        group_size, bits, mode = packing
+        groups = (*shape[:-1], shape[-1] * 32 / bits / group_size)
+        if dtype != mx.uint32 or ("biases" in arrays) != (mode == "affine"):
             return _MISFIT
-    return KernelCall(signature)
+        if arrays["scales"] != arrays.get("biases", (groups, mx.uint8)):
+            return _MISFIT
+        if mode == "affine":
+            floats["scales"] = groups
+        elif not HAS_FLOAT16:
+            return f"the kernels read {mode} through float16, which this CPU lacks"
+        if inputs % WIDTH or group_size.bit_count() != 1:
+            return f"the kernels don't read {inputs} weights in groups of {group_size}"
+    for needed in (signature.dtype, *(arrays[name][1] for name in floats if name in arrays)):
+        if needed not in _DTYPES:
+            return f"the kernels have no {dtype_name(needed)} on this CPU"
+    fits = all(arrays[name][0] == floats[name] for name in floats if name in arrays)
+    return None if fits else _MISFIT
+
+
+def _matrix_shape(stored: Shape, packing: Packing | None) -> tuple[int, int]:
+    return stored[-2], stored[-1] * 32 // packing[1] if packing else stored[-1]
 
 
 class KernelCall:
@@ -78,11 +102,19 @@ class KernelCall:
     def __init__(self, signature: Signature) -> None:
         self.signature = signature
         self.arrays = {key: (shape, dtype) for key, shape, dtype in signature.weights}
-        widths = [shape[-2] for (_, name), (shape, _) in self.arrays.items() if name == "weight"]
-        self.result_width, self.total_width = widths[-1], signature.width + sum(widths)
-        dtypes = {signature.dtype, *(dtype for _, dtype in self.arrays.values())} - {mx.uint32}
+        self.shapes = [
+            _matrix_shape(self.arrays[index, "weight"][0], packing)
+            for index, packing in enumerate(signature.packings)
+        ]
+        layers = zip(self.shapes, signature.lora_scales, strict=True)
+        widths = [outputs * (1 if scale is None else 3) for (outputs, _), scale in layers]
+        self.result_width, self.total_width = self.shapes[-1][0], signature.width + sum(widths)
+        # A LoRA's update is cast to the input's dtype.
+        dtypes = {dtype for (_, name), (_, dtype) in self.arrays.items() if name[:4] != "lora"}
         self.result_dtype = (
-            mx.float32 if signature.formula.float32_result else mx.result_type(*dtypes)
+            mx.float32
+            if signature.formula.float32_result
+            else mx.result_type(signature.dtype, *dtypes - {mx.uint32, mx.uint8})
         )
         self._program = lru_cache(512)(self._record)
 
@@ -142,7 +174,8 @@ class KernelCall:
 
     def _record(self, count: int, trained: tuple[Key, ...] | None) -> Program:
         signature = self.signature
-        program = Program() if trained is None else GradientProgram()
+        in_bfloat16 = HAS_BFLOAT16 and self.result_dtype == mx.bfloat16
+        program = Program(in_bfloat16) if trained is None else GradientProgram(in_bfloat16)
         layers = [self._layer(index, trained or ()) for index in range(len(signature.packings))]
 
         def rows(index: int, width: int, dtype: mx.Dtype) -> Matrix:
@@ -163,25 +196,33 @@ class KernelCall:
     def _layer(self, index: int, trained: tuple[Key, ...]) -> Layer:
         keys = [*self.arrays, *((i, f"{name}_gradient") for i, name in trained)]
         at = {name: buffer(_FIRST_WEIGHT + n) for n, (i, name) in enumerate(keys) if i == index}
-        outputs, inputs = self.arrays[index, "weight"][0][-2:]
+        outputs, inputs = self.shapes[index]
 
-        def floats(name: str, columns: int) -> Matrix | None:
+        def floats(name: str, rows: int, columns: int) -> Matrix | None:
             _, dtype = self.arrays.get((index, name), ((), mx.float32))
-            return (
-                Matrix(at[name], outputs, columns, Format(_DTYPES[dtype])) if name in at else None
-            )
+            return Matrix(at[name], rows, columns, Format(_DTYPES[dtype])) if name in at else None
+
+        def lora_layer(name: str) -> Layer:
+            """mlx-lm stores it with the inputs first."""
+            shape = self.arrays[index, name][0]
+            weight, gradient = floats(name, *shape), floats(f"{name}_gradient", *shape)
+            assert weight
+            return Layer(weight.T, weight_gradient=gradient and gradient.T)
 
         if packing := self.signature.packings[index]:
-            group_size, bits, _ = packing
-            format = Format(_DTYPES[self.arrays[index, "scales"][1]], bits, group_size)
-            inputs = inputs * 32 // bits
+            group_size, bits, mode = packing
+            # bfloat16 holds each value of the other modes exactly.
+            dtype = _DTYPES[self.arrays[index, "scales"][1]] if mode == "affine" else BFLOAT16
+            format = Format(dtype, bits, group_size, mode)
         else:
             format = Format(_DTYPES[self.arrays[index, "weight"][1]])
-        weight = Matrix(
-            at["weight"], outputs, inputs, format, at.get("scales", 0), at.get("biases", 0)
-        )
+        scale = self.signature.lora_scales[index]
         return Layer(
-            weight, floats("bias", 1), floats("weight_gradient", inputs), floats("bias_gradient", 1)
+            Matrix(at["weight"], outputs, inputs, format, at.get("scales", 0), at.get("biases", 0)),
+            floats("bias", outputs, 1),
+            floats("weight_gradient", outputs, inputs),
+            floats("bias_gradient", outputs, 1),
+            None if scale is None else (lora_layer("lora_a"), lora_layer("lora_b"), scale),
         )
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 from blockforge.backend import mx, nn
 from blockforge.cpu.differentiable import run_differentiably
+from blockforge.cpu.layers import arrays_of, linear_in, why_unknown
 from blockforge.plain_mlx.tracing import (
     evaluate_keeping_graph,
     evaluation_keeps_graphs,
@@ -20,54 +21,51 @@ from blockforge.plain_mlx.tracing import (
     in_transform,
 )
 
-# Exact types, known to compute `x @ weight.T + bias`. A subclass may compute anything.
-KERNEL_LAYERS: set[type] = {nn.Linear, nn.QuantizedLinear}
 # Below about this many multiply-adds, MLX is done before a kernel has started.
 FEWEST_PRODUCTS = 2**16
 TOO_SMALL = "the call is too small to gain from the kernels"
 # While a residual block or a mixture runs in a worker thread: the input that it was given.
 outer_input: ContextVar[mx.array | None] = ContextVar("outer_input", default=None)
 
+_IN_COMPILE = "the call is inside mx.compile or mx.vmap"
 _CANNOT_EVALUATE = "this release of MLX can't evaluate arrays safely during a transform"
-_ARRAY_NAMES = ("weight", "scales", "biases", "bias")
 
 
 def kernel_call(
     formula: Any, layers: Sequence[nn.Module], x: mx.array, experts: mx.array | None, products: int
 ) -> Callable[[], mx.array] | str:
     """A function that gives the formula's result from the kernels, or else why there is none."""
-    if sys.platform != "linux":
-        return "the kernels are for Linux"
-    if formula.has_inner_norm:
-        return "the kernels can't run inner_norm"
-    if not KERNEL_LAYERS.issuperset(map(type, layers)):
-        other = next(type(layer) for layer in layers if type(layer) not in KERNEL_LAYERS)
-        return f"the kernels don't know what a {other.__name__} layer computes"
-    if products < FEWEST_PRODUCTS:
+    if products < FEWEST_PRODUCTS and sys.platform == "linux":
         return TOO_SMALL
-    if formula.opaque_step:
-        return f"the kernels can't run {formula.opaque_step}"
     if isinstance(kernels := _enabled_kernels(), str):
         return kernels
+    if formula.opaque_step or formula.has_inner_norm:
+        return "the kernels can't run each of its steps"
+    if reason := next(filter(None, map(why_unknown, layers)), None):
+        return reason
     # Read from the layers on each call, so that no weight can be stale.
     weights = {
-        (index, name): layer[name]
+        (index, name): array
         for index, layer in enumerate(layers)
-        for name in _ARRAY_NAMES
-        if name in layer
+        for name, array in arrays_of(layer)
     }
-    shapes = tuple([(key, array.shape, array.dtype) for key, array in weights.items()])
-    packings = tuple(
-        [(la.group_size, la.bits, la.mode) if "scales" in la else None for la in layers]
+    linears = list(map(linear_in, layers))
+    call = kernels.call_for(
+        formula,
+        tuple([(key, array.shape, array.dtype) for key, array in weights.items()]),
+        tuple([(la.group_size, la.bits, la.mode) if "scales" in la else None for la in linears]),
+        tuple([layer.scale if "lora_a" in layer else None for layer in layers]),
+        experts is not None,
+        x.shape[-1],
+        x.dtype,
     )
-    call = kernels.call_for(formula, shapes, packings, experts is not None, x.shape[-1], x.dtype)
     if isinstance(call, str):
         return call
     if in_transform():
         if not evaluation_keeps_graphs():
             return _CANNOT_EVALUATE
         if in_shapeless_trace() or not evaluate_keeping_graph([x, *weights.values(), experts]):
-            return "the call is inside mx.compile or mx.vmap"
+            return _IN_COMPILE
     elif current_thread() is main_thread():
         return lambda: call.forward(x, list(weights.values()), experts)
     elif (outer := outer_input.get()) is not None:
@@ -80,12 +78,24 @@ def kernel_call(
     return lambda: run_differentiably(call, formula, layers, weights, x, experts)
 
 
+def may_take_layers(reason: str) -> bool:
+    """Whether the kernels may take single layers of a call that they refused for this reason."""
+    is_for_all = reason in (TOO_SMALL, _IN_COMPILE, _CANNOT_EVALUATE)
+    return not is_for_all and kernels_are_on()
+
+
 def kernels_are_on() -> bool:
-    return sys.platform == "linux" and not isinstance(_enabled_kernels(), str)
+    return why_kernels_are_off() is None
+
+
+def why_kernels_are_off() -> str | None:
+    return reason if isinstance(reason := _enabled_kernels(), str) else None
 
 
 def _enabled_kernels() -> Any:
-    """As `_load_kernels`, unless the device or the user rules them out."""
+    """As `_load_kernels`, unless the system, the device or the user rules them out."""
+    if sys.platform != "linux":
+        return "the kernels are for Linux"
     if mx.default_device() != mx.cpu:
         return "MLX's default device is not the CPU"
     if os.environ.get("BLOCKFORGE_KERNELS") == "0":

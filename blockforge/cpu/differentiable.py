@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from blockforge.backend import mx, nn
-from blockforge.plain_mlx.copies import with_parameters
+from blockforge.cpu.layers import LORA_ARRAYS, linear_in, plain_copy
 from blockforge.plain_mlx.derivatives import with_plain_derivatives
 from blockforge.plain_mlx.primitives import run_formula
 
@@ -18,13 +18,15 @@ def run_differentiably(
     experts: mx.array | None,
 ) -> mx.array:
     """The result of a `KernelCall`. `weights` are the layers' arrays, by position and name."""
-    layers = list(map(_snapshot, layers))  # the rules run later, and must not see later changes
-    floats = [key for key, array in weights.items() if array.dtype != mx.uint32]
+    layers = list(map(plain_copy, layers))  # the rules run later, and must not see later changes
+    floats = [key for key, array in weights.items() if array.dtype not in (mx.uint32, mx.uint8)]
     trained = tuple(
         (index, name)
         for index, name in floats
-        if name in ("weight", "bias")
-        and nn.Module.trainable_parameter_filter(layers[index], name, weights[index, name])
+        if name not in ("scales", "biases")
+        and nn.Module.trainable_parameter_filter(
+            _holder(layers[index], name), name, weights[index, name]
+        )
     )
 
     def with_floats(arrays: Sequence[mx.array]) -> dict[tuple[int, str], mx.array]:
@@ -39,12 +41,12 @@ def run_differentiably(
         return gradients
 
     def in_mlx(x: mx.array, *arrays: mx.array) -> list[mx.array]:
-        own: list[dict[str, mx.array]] = [{} for _ in layers]
+        copies = list(map(plain_copy, layers))
         for (index, name), array in with_floats(arrays).items():
-            own[index][name] = array
+            _holder(copies[index], name)[name] = array
         # MLX can't differentiate a quantized layer's scales for an input with one axis.
         rows = x.reshape(-1, x.shape[-1])
-        y = run_formula(formula, list(map(with_parameters, layers, own)), rows, experts)
+        y = run_formula(formula, copies, rows, experts)
         return [y.reshape(*x.shape[:-1], -1)]
 
     arrays = [x, *(weights[key] for key in floats)]
@@ -52,9 +54,6 @@ def run_differentiably(
     return with_plain_derivatives(forward, in_mlx, arrays, fast, backward, needs_values=True)[0]
 
 
-def _snapshot(layer: nn.Module) -> nn.Module:
-    """What `copy.copy` gives for a linear layer, but quicker."""
-    clone = nn.Module.__new__(type(layer))
-    dict.update(clone, layer)
-    vars(clone).update(vars(layer))
-    return clone
+def _holder(layer: nn.Module, name: str) -> nn.Module:
+    """The module that has this array: a LoRA, or the linear layer."""
+    return layer if name in LORA_ARRAYS else linear_in(layer)

@@ -89,14 +89,3 @@ class FFNFormula(NamedTuple):
         if self.dropout is not None:
             return "dropout in training mode"
         return None if self.activation_step.is_named else "an activation that is a Python callable"
-
-
-class RouterFormula(NamedTuple):
-    """One projection, to logits."""
-
-    float32_result: bool = True
-    opaque_step: None = None
-    has_inner_norm: bool = False
-
-    def __call__(self, ops: Primitives, layers: Sequence[Any], x: Any) -> Any:
-        return ops.project(layers[0], x)

@@ -5,7 +5,6 @@ from blockforge.backend import mx
 from blockforge.nn import routing
 from blockforge.nn.block import Block, reset_children
 from blockforge.nn.ffn import FFN
-from blockforge.nn.formula import RouterFormula
 from blockforge.nn.layers import ExpertLinear, Router
 from blockforge.spec import MoESpec
 
@@ -97,4 +96,6 @@ class MoE(Block):
 
 
 def _logits_of(router: Router, x: mx.array, outputs: int) -> mx.array:
-    return dispatch.run(router, RouterFormula(), [router], x, None, outputs)
+    return dispatch.run(
+        router, dispatch.Projection(float32_result=True), [router], x, None, outputs
+    )

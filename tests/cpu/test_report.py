@@ -2,7 +2,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import pytest
 from mlx_lm.models.switch_layers import SwitchGLU
-from mlx_lm.tuner.lora import LoRALinear
+from mlx_lm.tuner.dora import DoRALinear
 from nn.support import GATED, KINDS, MOE, RESIDUAL
 
 import blockforge as bf
@@ -28,24 +28,15 @@ def test_it_covers_each_part_and_runs_none(spec, paths, kernels):
     assert len(kernels.forward) == len(paths)
 
 
-def with_lora():
+def with_dora():
     block = bf.build(GATED, dim=32)
-    block.up_proj = LoRALinear.from_base(block.up_proj)
+    block.up_proj = DoRALinear.from_base(block.up_proj)
     return block
 
 
 @pytest.mark.parametrize(
     ("make", "dtype", "cause"),
     [
-        (with_lora, mx.float32, "LoRALinear"),
-        (lambda: bf.build(GATED, dim=32, dropout=0.5), mx.float32, "dropout"),
-        (
-            lambda: bf.build(GATED, dim=32, inner_norm={"type": "rms", "eps": 1}),
-            mx.float32,
-            "inner_norm",
-        ),
-        (lambda: bf.FeedForward(32, activation=mx.tanh), mx.float32, "callable"),
-        (lambda: bf.build(GATED, dim=32, quantization={"mode": "mxfp4"}), mx.float32, "mxfp4"),
         (lambda: bf.build(GATED, dim=32), mx.float64, "float64"),
         (lambda: nn.Linear(32, 32), mx.float32, "bf.patch"),
     ],
@@ -54,7 +45,7 @@ def test_it_names_the_cause(make, dtype, cause, kernels):
     block, x = make(), mx.ones((3, 32), dtype)
     report = bf.uses_kernels(block, x)
     assert not report and cause in report.reason
-    assert str(report) == f"plain MLX, because {report.reason}"
+    assert str(report).endswith(f"plain MLX, because {report.reason}")
     block(x)
     assert not kernels.forward
 
@@ -81,8 +72,8 @@ def test_a_small_part_is_listed_but_only_another_cause_makes_it_false(monkeypatc
         f"router, shared_gate: plain MLX, because {choice.TOO_SMALL}",
         "experts, shared: the CPU kernels",
     ]
-    block.shared = with_lora()
-    assert bf.uses_kernels(block, x).reason.startswith("shared: the kernels don't know")
+    block.shared = with_dora()
+    assert bf.uses_kernels(block, x).reason.startswith("shared.up_proj: the kernels don't know")
     assert bf.uses_kernels(bf.SwiGLU(2), mx.ones(2)).reason == choice.TOO_SMALL
 
 

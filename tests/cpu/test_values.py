@@ -70,15 +70,32 @@ def test_float_blocks_match_float64(fields, tokens, view):
         ({"mode": "mxfp4"}, mx.float32),
         ({"mode": "mxfp8"}, mx.float32),
         ({"mode": "nvfp4"}, mx.float32),
+        ({"mode": "nvfp4"}, mx.bfloat16),
     ],
     ids=str,
 )
 def test_quantized_blocks_match_float64(quantization, dtype):
-    widths = {"dim": 384, "inner_dim": 128, "dim_out": 101}
+    # Wide enough for whole steps of 1-bit words, and for some weights after them.
+    widths = {"dim": 1152, "inner_dim": 128, "dim_out": 101}
     block = bf.build(GATED, **widths, bias=True, dtype=dtype, quantization=quantization)
     for tokens in (1, 3, 21):
-        x = mx.random.normal((tokens, 384)).astype(dtype)
+        x = mx.random.normal((tokens, 1152)).astype(dtype)
         assert_close(block(x), in_float64(block, x), one_rounding(dtype))
+
+
+@pytest.mark.parametrize("mode", ["mxfp4", "nvfp4", "mxfp8"])
+def test_every_code_and_scale_of_the_float_modes(mode):
+    block = bf.build(PLAIN, dim=256, inner_dim=32, activation="identity", bias=False)
+    nn.quantize(block, mode=mode, class_predicate=lambda path, _: path == "proj_in")
+    layer, block.proj_out.weight = block.proj_in, mx.eye(32)
+    codes = mx.random.randint(0, 256, (32, layer.weight.shape[1] * 4)).astype(mx.uint8)
+    layer.weight = mx.where((codes & 127) == 127, 0, codes).view(mx.uint32)  # that is FP8's NaN
+    smallest, count = (0, 127) if mode == "nvfp4" else (60, 130)
+    scales = smallest + mx.arange(layer.scales.size) % count
+    layer.scales = scales.astype(mx.uint8).reshape(layer.scales.shape)
+    expected = mx.dequantize(layer.weight, layer.scales, mode=mode, dtype=mx.float32).T
+    assert mx.array_equal(block(mx.eye(256)), expected)
+    assert mx.array_equal(mx.stack([block(row) for row in mx.eye(256)]), expected)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -120,9 +137,9 @@ def test_every_16_bit_value_passes_through_unchanged(dtype):
     ],
 )
 def test_the_functions_are_good_to_a_few_last_bits(name, exact, reach):
-    from blockforge.cpu.kernels.matmul import Format
     from blockforge.cpu.kernels.operands import Matrix
     from blockforge.cpu.kernels.program import Program, address_of, buffer
+    from blockforge.cpu.kernels.weights import Format
 
     x = np.geomspace(1e-30, reach, 20_000, dtype=np.float32)
     x = np.concatenate([x, -x, np.linspace(-6, 6, 20_000, dtype=np.float32)])
@@ -172,9 +189,10 @@ def test_the_switch_and_what_the_kernels_leave_to_mlx(monkeypatch):
     assert jobs
     jobs.clear()
     in_plain_mlx(block, x), mx.compile(block)(x), mx.vmap(block)(x), block(x.astype(mx.float64))
+    assert not jobs
     block.down_proj.__class__ = Doubled
     assert_close(block(x), 2 * expected)
-    assert not jobs
+    assert len(jobs) == 2  # for gate and up
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from functools import cache
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -57,10 +58,8 @@ class KernelWatch:
             return False
         if not (x.size and LAYERS.issuperset(map(type, layers))) or formula.opaque_step:
             return False
-        if any("scales" in layer and layer.mode != "affine" for layer in layers):
-            return False
         arrays = [x, *(array for layer in layers for array in layer.parameters().values())]
-        if not {array.dtype for array in arrays} <= self._dtypes | {mx.uint32}:
+        if not {array.dtype for array in arrays} <= self._dtypes | {mx.uint32, mx.uint8}:
             return False
         if not tracing.in_transform():
             return True
@@ -72,6 +71,14 @@ def _are_switched_on():
     return is_on and mx.default_device() == mx.cpu
 
 
+def use_pairs(monkeypatch, is_on):
+    """Whether bfloat16 is multiplied in pairs: by the CPU's instruction, or by its stand-in."""
+    from blockforge.cpu import call
+
+    monkeypatch.setattr(call, "HAS_BFLOAT16", is_on)
+    monkeypatch.setattr(call, "call_for", cache(call.call_for.__wrapped__))
+
+
 def watched_kernels(monkeypatch):
     """For a fixture: the kernels are on for calls of any size, and have to run them."""
     if sys.platform != "linux":
@@ -80,5 +87,6 @@ def watched_kernels(monkeypatch):
     monkeypatch.setattr(choice, "FEWEST_PRODUCTS", 1)
     monkeypatch.setenv("BLOCKFORGE_KERNELS", "1")
     watch = KernelWatch(monkeypatch)
+    use_pairs(monkeypatch, False)  # or the rounding would depend on this CPU
     yield watch
     watch.check_gradients()

@@ -20,7 +20,7 @@ from mlx_lm.utils import load_model, quantize_model, save_config, save_model
 from patching.support import TOKENS, assert_close, flat, logits, tiny_config, tiny_model
 
 import blockforge as bf
-from blockforge.cpu.choice import KERNEL_LAYERS
+from blockforge.cpu.layers import LINEAR_LAYERS
 
 LORA = {"rank": 2, "scale": 4.0, "dropout": 0.0}
 
@@ -170,7 +170,7 @@ def test_host_experts_on_and_off_the_kernels(quantized, both_ways):
     x, indices = mx.random.normal((20, 64)), mx.random.randint(0, 4, (20, 2))
     assert_close(model.layers[0](x, indices), host(x, indices))
     if mx.default_device() == mx.cpu:
-        assert all(type(layer) in KERNEL_LAYERS for layer in model.layers[0]._layers())
+        assert all(type(layer) in LINEAR_LAYERS for layer in model.layers[0]._layers())
 
 
 def test_a_layer_with_an_array_that_ours_lack_is_called_itself():

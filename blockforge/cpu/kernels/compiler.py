@@ -16,6 +16,8 @@ _TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 WIDTH = 32 if "+avx512f" in _FEATURES else 16
 # An x86 CPU without F16C would convert float16 through a library call that may not be there.
 HAS_FLOAT16 = "+f16c" in _FEATURES or not _TRIPLE.startswith("x86")
+# Intel's CPUs run this instruction slower than float32 arithmetic. Only AMD's have SSE4a.
+HAS_BFLOAT16 = "+avx512bf16" in _FEATURES and "+sse4a" in _FEATURES
 
 # numba checks only the file that a function stands in, not those of its intrinsics.
 _SOURCES = sha256(b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))))

@@ -12,13 +12,18 @@ from blockforge.cpu.kernels.compiler import WIDTH, WORDS, compiled
 from blockforge.cpu.kernels.expressions import Expression, gradient
 from blockforge.cpu.kernels.vectors import (
     CONSTANT,
+    FLOAT32,
     FLOATS,
     INT,
     INTS,
     call,
     instruction,
     load_from,
+    read,
+    scratch,
     store_to,
+    write,
+    write_integer,
 )
 
 TASK_FLOATS = 4096
@@ -47,6 +52,24 @@ def backward_kernel(function: Callable[..., Any], arity: int) -> Any:
     *inputs, cotangent = (Expression("input", index) for index in range(arity + 1))
     output = function(expressions, *inputs)
     return _kernel(arity + 1, [gradient(output, cotangent, x) or 0 for x in inputs])
+
+
+@cache
+def scaled_sum_kernel() -> Any:
+    """`out = first + scale * second`, where `first` may be absent. The scale is given as its bits.
+
+    Unlike a traced function, it needn't be compiled again for each scale.
+    """
+
+    def scaled_sum(job: Any, task: int) -> None:
+        first, second, out, bits = job[1], job[2], job[3], scratch(WIDTH)
+        write_integer(bits, job[4])
+        scale = read(FLOAT32, bits, 0)
+        for index in range(task * TASK_FLOATS, min((task + 1) * TASK_FLOATS, job[0])):
+            value = scale * read(FLOAT32, second, index)
+            write(FLOAT32, out, index, value + read(FLOAT32, first, index) if first else value)
+
+    return compiled(scaled_sum)
 
 
 def _program(arity: int, outputs: list[Any]) -> str:

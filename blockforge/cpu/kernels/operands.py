@@ -4,8 +4,9 @@ from functools import cache
 from typing import Any, NamedTuple, Self
 
 from blockforge.cpu.kernels.compiler import compiled
-from blockforge.cpu.kernels.matmul import TILE, Format
+from blockforge.cpu.kernels.many_tokens import LARGEST_TILE
 from blockforge.cpu.kernels.vectors import FLOAT32, read, read_integer, write
+from blockforge.cpu.kernels.weights import Format
 
 
 class Matrix(NamedTuple):
@@ -28,7 +29,7 @@ class Matrix(NamedTuple):
         """The first or second half of the rows."""
         rows, format = self.rows // 2, self.format
         skipped = index * rows * self.columns
-        groups = format.group_size and skipped // format.group_size * format.float_bytes
+        groups = format.group_size and skipped // format.group_size * format.scale_bytes
         address = self.address + skipped * format.weight_bits // 8
         scales, biases = self.scales + groups, self.biases + groups
         return self._replace(address=address, rows=rows, scales=scales, biases=biases)
@@ -41,9 +42,11 @@ class Layer(NamedTuple):
     bias: Matrix | None = None
     weight_gradient: Matrix | None = None
     bias_gradient: Matrix | None = None
+    lora: "tuple[Layer, Layer, float] | None" = None  # two layers in a row and a scale, to be added
 
     def half(self, index: int) -> "Layer":
-        return Layer(self.weight.half(index), *(part and part.half(index) for part in self[1:]))
+        bias, weight_gradient, bias_gradient = (part and part.half(index) for part in self[1:4])
+        return Layer(self.weight.half(index), bias, weight_gradient, bias_gradient)
 
 
 class Tokens(NamedTuple):
@@ -60,7 +63,7 @@ class Tokens(NamedTuple):
 
     @property
     def padded_width(self) -> int:
-        return -(-self.width // TILE) * TILE
+        return -(-self.width // LARGEST_TILE) * LARGEST_TILE
 
     @property
     def panels(self) -> int:

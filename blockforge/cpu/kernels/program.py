@@ -6,17 +6,30 @@ A program names memory by buffer and offset, so it is recorded once and then run
 import ctypes
 import struct
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from blockforge.cpu.kernels import pool
 from blockforge.cpu.kernels.compiler import WIDTH
-from blockforge.cpu.kernels.elementwise import TASK_FLOATS, backward_kernel, forward_kernel
-from blockforge.cpu.kernels.matmul import BLOCK_OUTPUTS, TILE, Format, dot_kernel, panel_kernel
+from blockforge.cpu.kernels.elementwise import (
+    TASK_FLOATS,
+    backward_kernel,
+    forward_kernel,
+    scaled_sum_kernel,
+)
+from blockforge.cpu.kernels.few_tokens import (
+    arrange_kernel,
+    arranged_width,
+    dot_kernel,
+    transposed_kernel,
+)
+from blockforge.cpu.kernels.many_tokens import BLOCK_OUTPUTS, Shape, panel_kernel
 from blockforge.cpu.kernels.operands import ADD, READ, WRITE, Layer, Matrix, Tokens, copy_kernel
-from blockforge.cpu.kernels.vectors import FLOAT32
+from blockforge.cpu.kernels.pairs import pairing_kernel
+from blockforge.cpu.kernels.vectors import BFLOAT16, FLOAT32
+from blockforge.cpu.kernels.weights import Format
 from blockforge.errors import BlockforgeError
 
 _DOT_TASK_WEIGHTS = 2**18
@@ -49,7 +62,9 @@ class Program:
 
     most_tokens_as_rows = 8
 
-    def __init__(self) -> None:
+    def __init__(self, in_bfloat16: bool = False) -> None:
+        """`in_bfloat16`, panels of tokens are rounded to that before they meet such weights."""
+        self.in_bfloat16 = in_bfloat16
         self.jobs = b""
         self.workspace_bytes = self._used = 0
 
@@ -58,7 +73,8 @@ class Program:
         pool.run(self.jobs, [-(-address_of(workspace) // 64) * 64, *buffers])
 
     def read(self, matrix: Matrix, count: int, first: int = 0) -> Tokens:
-        lanes = 1 if count <= self.most_tokens_as_rows else WIDTH
+        lanes = WIDTH if count > WIDTH // 2 else WIDTH // 2
+        lanes = 1 if count <= self.most_tokens_as_rows else lanes
         tokens = self._allocate(count, matrix.columns, lanes)
         self._copy(READ, tokens, matrix, first)
         return tokens
@@ -67,25 +83,11 @@ class Program:
         self._copy(WRITE, tokens, matrix, 0)
 
     def project(self, layer: Layer, x: Tokens) -> Tokens:
-        weight, bias = layer.weight, layer.bias
-        _require_same_width(x.width, weight.columns)
-        y = self._allocate(x.rows, weight.rows, x.lanes)
-        if x.lanes == 1:
-            kernel = dot_kernel(weight.format, x.rows > 1)
-            per_task = _even_share(weight.rows, max(_DOT_TASK_WEIGHTS // x.width, 2), 2)
-        else:
-            kernel = panel_kernel(weight.format, weight.transposed)
-            unit = BLOCK_OUTPUTS if weight.transposed else TILE  # whole vectors of a stored row
-            per_task = _even_share(weight.rows, BLOCK_OUTPUTS, unit)
-        self._add_job(
-            kernel,
-            -(-weight.rows // per_task),
-            *(x.address, x.padded_width, x.rows, y.address, y.padded_width),
-            *(weight.address, weight.scales, weight.biases, weight.rows, x.width),
-            *((bias.address, bias.format.dtype) if bias else (0, 0)),
-            per_task,
-        )
-        return y
+        y = self._linear(layer, x)
+        if layer.lora is None:
+            return y
+        first, second, scale = layer.lora
+        return self._add(y, self._linear(second, self._linear(first, x)), scale)
 
     def project_halves(self, layer: Layer, x: Tokens) -> list[Tokens]:
         _require_same_width(layer.weight.rows, layer.weight.rows // 2 * 2)
@@ -97,6 +99,60 @@ class Program:
 
     def to_float32(self, x: Tokens) -> Tokens:
         return x  # tokens always are
+
+    def _linear(self, layer: Layer, x: Tokens) -> Tokens:
+        weight, bias = layer.weight, layer.bias
+        _require_same_width(x.width, weight.columns)
+        y, arranged = self._allocate(x.rows, weight.rows, x.lanes), 0
+        if x.lanes > 1:
+            in_pairs = self.in_bfloat16 and weight.format.dtype == BFLOAT16 and x.width % 2 == 0
+            shape = Shape(x.lanes, in_pairs, weight.transposed)
+            kernel, x = panel_kernel(weight.format, shape), self._paired(x) if in_pairs else x
+            unit = BLOCK_OUTPUTS if weight.transposed else shape.tile  # whole vectors of a row
+            per_task = _even_share(weight.rows, BLOCK_OUTPUTS, unit)
+        elif weight.transposed:
+            kernel, per_task = transposed_kernel(weight.format.dtype), weight.rows
+        else:
+            kernel = dot_kernel(weight.format, min(x.rows, 2))
+            arranged = self._arranged(x, weight.format)
+            per_task = _even_share(weight.rows, max(_DOT_TASK_WEIGHTS // x.width, 2), 2)
+        self._add_job(
+            kernel,
+            -(-weight.rows // per_task),
+            *(x.address, x.padded_width, x.rows, y.address, y.padded_width),
+            *(weight.address, weight.scales, weight.biases, weight.rows, weight.columns),
+            *((bias.address, bias.format.dtype) if bias else (0, 0)),
+            *(per_task, arranged),
+        )
+        return y
+
+    def _paired(self, x: Tokens) -> Tokens:
+        pairs = self._allocate(x.rows, x.width // 2, x.lanes)
+        places = (x.address, x.padded_width, pairs.address, pairs.padded_width)
+        self._add_job(pairing_kernel(x.lanes), x.panels, *places, pairs.width)
+        return pairs
+
+    def _arranged(self, x: Tokens, format: Format) -> int:
+        """The address of the tokens as packed weights need them, or 0 if these don't."""
+        if not (width := arranged_width(format, x.width)):
+            return 0
+        address = self._allocate(x.rows, width, 1).address
+        bits = format.bits if format.mode == "affine" else 0  # small floats are shifted into place
+        places = (x.address, x.padded_width, address)
+        self._add_job(arrange_kernel(), x.rows, *places, x.width, format.planes, bits)
+        return address
+
+    def _add(self, first: Tokens, second: Tokens, scale: float) -> Tokens:
+        return self._scaled_sum(first, second, scale, out=first)
+
+    def _scaled_sum(
+        self, first: Tokens | None, second: Tokens, scale: float, out: Tokens
+    ) -> Tokens:
+        _require_same_width(second.width, out.width)
+        places = (first.address if first else 0, second.address, out.address)
+        bits = int(np.float32(scale).view(np.uint32))
+        self._add_job(scaled_sum_kernel(), -(-out.size // TASK_FLOATS), out.size, *places, bits)
+        return out
 
     def _allocate(self, rows: int, width: int, lanes: int) -> Tokens:
         tokens = Tokens(_WORKSPACE + self._used, rows, width, lanes)
@@ -121,63 +177,102 @@ class Program:
         self._add_job(copy_kernel(), tokens.panels, direction, *tokens, tokens.padded_width, *place)
 
 
+class _Step(NamedTuple):
+    inputs: tuple[Tokens, ...]
+    result: Tokens
+    pull: Callable[[Tokens], list[Tokens]]  # from the result's cotangent to the inputs'
+
+
 class GradientProgram(Program):
-    """Keeps every value, and remembers the steps so that `backward` can retrace them."""
+    """Remembers the steps so that `backward` can retrace them, and runs those that it needs."""
 
-    most_tokens_as_rows = 0  # only the panel kernel reads transposed weights
+    most_tokens_as_rows = 0  # only the panel kernel reads any weights transposed
 
-    def __init__(self) -> None:
-        super().__init__()
-        # (inputs, output, from the output's cotangent to the inputs')
-        self._steps: list[tuple[tuple[Tokens, ...], Tokens, Callable[[Tokens], list[Tokens]]]] = []
-
-    def project(self, layer: Layer, x: Tokens) -> Tokens:
-        y = super().project(layer, x)
-        self._steps.append(((x,), y, partial(self._project_back, layer, x)))
-        return y
+    def __init__(self, in_bfloat16: bool = False) -> None:
+        super().__init__(in_bfloat16)
+        self._steps: list[_Step] = []
+        self._postponed: dict[Tokens, tuple[tuple[Tokens, ...], bytes]] = {}  # inputs and jobs
 
     def elementwise(self, function: Callable[..., Any], *arrays: Tokens) -> Tokens:
+        def forward() -> Tokens:
+            y = self._allocate(*arrays[0][1:])
+            self._apply(forward_kernel(function, len(arrays)), *arrays, y)
+            return y
+
         def pull(cotangent: Tokens) -> list[Tokens]:
+            self._compute(*arrays)
             self._apply(backward_kernel(function, len(arrays)), *arrays, cotangent, *arrays)
             return list(arrays)
 
-        y = self._allocate(*arrays[0][1:])
-        self._apply(forward_kernel(function, len(arrays)), *arrays, y)
-        self._steps.append((arrays, y, pull))
-        return y
+        return self._add_step(arrays, forward, pull)
 
     def backward(self, output: Tokens, cotangent: Tokens, variable: Tokens) -> Tokens:
         """Add to the layers' gradients, and return the cotangent of `variable`."""
         cotangents = {output: cotangent}
         for inputs, result, pull in reversed(self._steps):
             for x, found in zip(inputs, pull(cotangents[result]), strict=True):
-                if x in cotangents:
-                    super().elementwise(_sum, found, cotangents[x])
-                cotangents[x] = found
+                cotangents[x] = super()._add(found, cotangents[x], 1) if x in cotangents else found
         return cotangents[variable]
 
-    def _project_back(self, layer: Layer, x: Tokens, cotangent: Tokens) -> list[Tokens]:
-        if layer.weight_gradient or layer.bias_gradient:
-            self._add_layer_gradients(layer, x, cotangent)
-        return [super().project(Layer(layer.weight.T), cotangent)]
+    def _linear(self, layer: Layer, x: Tokens) -> Tokens:
+        linear = super()._linear
+
+        def pull(cotangent: Tokens) -> list[Tokens]:
+            if layer.weight_gradient or layer.bias_gradient:
+                self._compute(x)
+                self._add_layer_gradients(layer, x, cotangent)
+            return [linear(Layer(layer.weight.T), cotangent)]
+
+        return self._add_step((x,), lambda: linear(layer, x), pull)
+
+    def _add(self, first: Tokens, second: Tokens, scale: float) -> Tokens:
+        def forward() -> Tokens:
+            return self._scaled_sum(first, second, scale, out=self._allocate(*first[1:]))
+
+        def pull(cotangent: Tokens) -> list[Tokens]:
+            return [cotangent, self._scaled_sum(None, cotangent, scale, out=second)]
+
+        return self._add_step((first, second), forward, pull)
+
+    def _add_step(
+        self,
+        inputs: tuple[Tokens, ...],
+        forward: Callable[[], Tokens],
+        pull: Callable[[Tokens], list[Tokens]],
+    ) -> Tokens:
+        """Record `forward`, but hold its jobs back until its result is needed."""
+        start = len(self.jobs)
+        result = forward()
+        self._postponed[result], self.jobs = (inputs, self.jobs[start:]), self.jobs[:start]
+        self._steps.append(_Step(inputs, result, pull))
+        return result
+
+    def _compute(self, *values: Tokens) -> None:
+        for value in values:
+            inputs, jobs = self._postponed.pop(value, ((), b""))
+            self._compute(*inputs)
+            self.jobs += jobs
 
     def _add_layer_gradients(self, layer: Layer, x: Tokens, cotangent: Tokens) -> None:
         """`cotangent.T @ x` is a projection too, in which the tokens are the depth."""
         used_before = self._used
         ones = super().elementwise(_one, self._allocate(x.rows, 1, x.lanes))
-        inputs, errors, constants = map(self._as_matrix, (x, cotangent, ones))
+        # A LoRA's float32 weights get their gradient in float32, also in a 16-bit block.
+        dtype = BFLOAT16 if self.in_bfloat16 and layer.weight.format.dtype == BFLOAT16 else FLOAT32
+        inputs, constants = (self._as_matrix(one, dtype) for one in (x, ones))
+        errors = self._as_matrix(cotangent, FLOAT32)
         used = self._used
         for first, count in chunks(cotangent.width, x.width):
             columns = self.read(errors.T, count, first)
             for total, factor in (layer.weight_gradient, inputs), (layer.bias_gradient, constants):
                 if total:
-                    self._copy(ADD, super().project(Layer(factor.T), columns), total, first)
+                    self._copy(ADD, super()._linear(Layer(factor.T), columns), total, first)
             self._used = used
         self._used = used_before
 
-    def _as_matrix(self, tokens: Tokens) -> Matrix:
+    def _as_matrix(self, tokens: Tokens, dtype: int) -> Matrix:
         address = self._allocate(tokens.rows, tokens.width, 1).address
-        matrix = Matrix(address, tokens.rows, tokens.width, Format(FLOAT32))
+        matrix = Matrix(address, tokens.rows, tokens.width, Format(dtype))
         self.write(tokens, matrix)
         return matrix
 
@@ -186,10 +281,6 @@ def _even_share(count: int, most: int, unit: int) -> int:
     """About `most` items at most, in whole units, such that each thread gets as many tasks."""
     tasks = -(-count // (most * pool.thread_count())) * pool.thread_count()
     return -(-count // (tasks * unit)) * unit
-
-
-def _sum(_functions: Any, a: Any, b: Any) -> Any:
-    return a + b
 
 
 def _one(_functions: Any, _x: Any) -> float:

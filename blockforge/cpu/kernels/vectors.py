@@ -1,42 +1,33 @@
-"""SIMD vectors of float32 for numba, which has neither them nor 16-bit floats.
+"""SIMD vectors and 16-bit floats for numba, which has neither.
 
-Addresses are plain integers. LLVM maps the vectors onto whatever the CPU has.
+A function whose first argument is `b` writes LLVM instructions with that builder, and `instruction`
+makes one callable from a kernel. Addresses are plain integers. LLVM maps the vectors onto whatever
+the CPU has.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from inspect import signature
 from typing import Any
 
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, register_model
+from numba.extending import intrinsic
 
 from blockforge.cpu.kernels.compiler import HAS_FLOAT16, WIDTH
 
 FLOAT32, BFLOAT16, FLOAT16 = range(3)
 
-F32, I16, I32 = ir.FloatType(), ir.IntType(16), ir.IntType(32)
+F32, I8, I16, I32 = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32)
 FLOATS, INTS = ir.VectorType(F32, WIDTH), ir.VectorType(I32, WIDTH)
 
-
-class _VectorType(types.Type):  # type: ignore[misc]
-    pass
-
-
-@register_model(_VectorType)
-class _VectorModel(models.PrimitiveModel):  # type: ignore[misc]
-    def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, FLOATS)
-
-
-VECTOR, INT, FLOAT, CONSTANT = _VectorType("Vector"), types.int64, types.float32, object()
+INT, FLOAT, CONSTANT = types.int64, types.float32, object()
 
 
 def instruction(returns: Any, *takes: Any) -> Callable[[Callable[..., Any]], Any]:
     """Make `emit(builder, *values)`, which writes LLVM instructions, callable from a kernel.
 
-    An argument taken as CONSTANT reaches `emit` as a Python value.
+    An argument taken as CONSTANT reaches `emit` as a Python value, and a tuple as a list.
     """
 
     def wrap(emit: Callable[..., Any]) -> Any:
@@ -44,8 +35,12 @@ def instruction(returns: Any, *takes: Any) -> Callable[[Callable[..., Any]], Any
             kinds = [g if t is CONSTANT else t for g, t in zip(given, takes, strict=True)]
 
             def generate(_context: Any, builder: Any, _signature: Any, values: Any) -> Any:
-                pairs = zip(kinds, values, strict=True)
-                return emit(builder, *(getattr(kind, "literal_value", v) for kind, v in pairs))
+                def argument(kind: Any, value: Any) -> Any:
+                    if isinstance(kind, types.UniTuple):
+                        return cgutils.unpack_tuple(builder, value)
+                    return getattr(kind, "literal_value", value)
+
+                return emit(builder, *map(argument, kinds, values))
 
             return returns(*kinds), generate
 
@@ -68,30 +63,73 @@ def store_to(b: Any, address: Any, value: Any) -> None:
     b.store(value, b.inttoptr(address, value.type.as_pointer()), align=1)
 
 
-def _spread(b: Any, values: list[Any]) -> Any:
-    """A vector in which each value fills an equal run of lanes."""
-    vector = ir.VectorType(values[0].type, len(values))(None)
-    for index, value in enumerate(values):
-        vector = b.insert_element(vector, value, I32(index))
-    return b.shuffle_vector(vector, vector, INTS([i * len(values) // WIDTH for i in range(WIDTH)]))
+def moved(b: Any, address: Any, count: int) -> Any:
+    return b.add(address, address.type(count))
 
 
-def _widened(b: Any, address: Any, dtype: int, shaped: Callable[[Any], Any]) -> Any:
+def loop(b: Any, count: Any, body: Callable[[Any, list[Any]], list[Any]], start: list[Any]) -> Any:
+    """The values that `body(index, values)` leaves, after it has run `count` times."""
+    cells = [cgutils.alloca_once_value(b, value) for value in start]  # LLVM makes them registers
+    with cgutils.for_range(b, count) as each:
+        for cell, value in zip(cells, body(each.index, list(map(b.load, cells))), strict=True):
+            b.store(value, cell)
+    return list(map(b.load, cells))
+
+
+def like(value: Any, element: Any) -> Any:
+    """The type with as many lanes as a value has, and these elements."""
+    is_vector = isinstance(value.type, ir.VectorType)
+    return ir.VectorType(element, value.type.count) if is_vector else element
+
+
+def lanes_of(b: Any, vector: Any, chosen: Iterable[int]) -> Any:
+    chosen = list(chosen)
+    return b.shuffle_vector(vector, vector, ir.VectorType(I32, len(chosen))(chosen))
+
+
+def spread(b: Any, vector: Any, lanes: int = WIDTH) -> Any:
+    """A longer vector, in which each element fills an equal run of lanes."""
+    return lanes_of(b, vector, (lane * vector.type.count // lanes for lane in range(lanes)))
+
+
+def add_product(b: Any, sums: Any, x: Any, y: Any) -> Any:
+    """`sums + x * y`, in one step where the CPU can. None stands for no sums yet."""
+    if sums is None:
+        return b.fmul(x, y)
+    return call(b, f"llvm.fmuladd.v{x.type.count}f32", x.type, x, y, sums)
+
+
+def total(b: Any, vector: Any) -> Any:
+    while (half := vector.type.count // 2) > 0:
+        vector = b.fadd(*(lanes_of(b, vector, range(first, first + half)) for first in (0, half)))
+    return b.extract_element(vector, I32(0))
+
+
+def prefetch(b: Any, address: Any) -> None:
+    pointer = b.inttoptr(address, cgutils.voidptr_t)
+    call(b, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+
+
+def stored_type(dtype: int) -> Any:
+    return I16 if dtype == BFLOAT16 else ir.HalfType() if dtype == FLOAT16 and HAS_FLOAT16 else F32
+
+
+def widened(b: Any, stored: Any, dtype: int) -> Any:
+    """One value or a vector, as float32."""
     if dtype == BFLOAT16:
-        bits = b.zext(load_from(b, address, shaped(I16)), shaped(I32))
-        return b.bitcast(b.shl(bits, shaped(I32)(16)), shaped(F32))
-    if dtype == FLOAT16 and HAS_FLOAT16:
-        return b.fpext(load_from(b, address, shaped(ir.HalfType())), shaped(F32))
-    return load_from(b, address, shaped(F32))
+        whole = like(stored, I32)
+        return b.bitcast(b.shl(b.zext(stored, whole), whole(16)), like(stored, F32))
+    return b.fpext(stored, like(stored, F32))
 
 
-def _narrowed(b: Any, value: Any, dtype: int) -> Any:
-    if dtype == BFLOAT16:  # round to nearest, ties to even
-        bits = b.bitcast(value, I32)
-        bits = b.add(bits, b.add(I32(0x7FFF), b.and_(b.lshr(bits, I32(16)), I32(1))))
-        is_nan = b.fcmp_unordered("uno", value, value)
-        return b.select(is_nan, I16(0x7FC0), b.trunc(b.lshr(bits, I32(16)), I16))
-    return b.fptrunc(value, ir.HalfType()) if dtype == FLOAT16 and HAS_FLOAT16 else value
+def narrowed(b: Any, value: Any, dtype: int) -> Any:
+    if dtype != BFLOAT16:
+        return b.fptrunc(value, like(value, stored_type(dtype)))
+    whole = like(value, I32)
+    bits = b.bitcast(value, whole)  # rounded to nearest, with ties to even
+    bits = b.add(bits, b.add(whole(0x7FFF), b.and_(b.lshr(bits, whole(16)), whole(1))))
+    bits = b.select(b.fcmp_unordered("uno", value, value), whole(0x7FC0), b.lshr(bits, whole(16)))
+    return b.trunc(bits, like(value, I16))
 
 
 def _for_each_dtype(b: Any, dtype: Any, base: Any, index: Any, emit: Any) -> None:
@@ -105,15 +143,17 @@ def _for_each_dtype(b: Any, dtype: Any, base: Any, index: Any, emit: Any) -> Non
 def read(b: Any, dtype: Any, base: Any, index: Any) -> Any:
     """One element of an array of any float dtype."""
     result = cgutils.alloca_once(b, F32)
-    _for_each_dtype(
-        b, dtype, base, index, lambda d, at: b.store(_widened(b, at, d, lambda t: t), result)
-    )
+
+    def emit(known: int, address: Any) -> None:
+        b.store(widened(b, load_from(b, address, stored_type(known)), known), result)
+
+    _for_each_dtype(b, dtype, base, index, emit)
     return b.load(result)
 
 
 @instruction(types.void, INT, INT, INT, FLOAT)
 def write(b: Any, dtype: Any, base: Any, index: Any, value: Any) -> None:
-    _for_each_dtype(b, dtype, base, index, lambda d, at: store_to(b, at, _narrowed(b, value, d)))
+    _for_each_dtype(b, dtype, base, index, lambda d, at: store_to(b, at, narrowed(b, value, d)))
 
 
 @instruction(INT, INT)
@@ -126,65 +166,8 @@ def write_integer(b: Any, address: Any, value: Any) -> None:
     store_to(b, address, value)
 
 
-@instruction(VECTOR, INT)
-def load(b: Any, address: Any) -> Any:
-    return load_from(b, address, FLOATS)
-
-
-@instruction(types.void, INT, VECTOR)
-def store(b: Any, address: Any, vector: Any) -> None:
-    store_to(b, address, vector)
-
-
-@instruction(VECTOR, FLOAT)
-def splat(b: Any, value: Any) -> Any:
-    return _spread(b, [value])
-
-
-@instruction(VECTOR, INT)
-def load_splat(b: Any, address: Any) -> Any:
-    return _spread(b, [load_from(b, address, F32)])
-
-
-@instruction(VECTOR, VECTOR, VECTOR, VECTOR)
-def multiply_add(b: Any, x: Any, y: Any, z: Any) -> Any:
-    return call(b, f"llvm.fmuladd.v{WIDTH}f32", FLOATS, x, y, z)
-
-
-@instruction(FLOAT, VECTOR)
-def total(b: Any, vector: Any) -> Any:
-    while (half := vector.type.count // 2) > 0:
-        low, high = (ir.VectorType(I32, half)(list(range(i, i + half))) for i in (0, half))
-        vector = b.fadd(*(b.shuffle_vector(vector, vector, lanes) for lanes in (low, high)))
-    return b.extract_element(vector, I32(0))
-
-
-@instruction(types.void, INT)
-def prefetch(b: Any, address: Any) -> None:
-    pointer = b.inttoptr(address, cgutils.voidptr_t)
-    call(b, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
-
-
 @instruction(INT, CONSTANT)
 def scratch(b: Any, floats: int) -> Any:
     """The address of this many floats on the thread's stack."""
     memory = cgutils.alloca_once(b, ir.ArrayType(FLOATS, floats // WIDTH))
     return b.ptrtoint(memory, ir.IntType(64))
-
-
-@instruction(VECTOR, CONSTANT, CONSTANT, INT, FLOAT, FLOAT)
-def load_weights(b: Any, dtype: int, bits: int, address: Any, scale: Any, offset: Any) -> Any:
-    """WIDTH weights. Up to 8 bits, they are packed from the low bit up: scale * code + offset."""
-    if bits > 8:
-        return _widened(b, address, dtype, lambda kind: ir.VectorType(kind, WIDTH))
-    if bits == 8:
-        codes = b.zext(load_from(b, address, ir.VectorType(ir.IntType(8), WIDTH)), INTS)
-    else:
-        # Eight codes fill `bits` bytes. Each lane shifts its own out of a copy of them.
-        word = ir.IntType(32 if bits <= 4 else 64)
-        starts = (b.add(address, address.type(i * bits)) for i in range(WIDTH // 8))
-        words = _spread(b, [b.zext(load_from(b, at, ir.IntType(8 * bits)), word) for at in starts])
-        codes = b.lshr(words, words.type([i % 8 * bits for i in range(WIDTH)]))
-        codes = b.and_(b.trunc(codes, INTS), INTS(2**bits - 1))
-    operands = b.sitofp(codes, FLOATS), _spread(b, [scale]), _spread(b, [offset])
-    return call(b, f"llvm.fmuladd.v{WIDTH}f32", FLOATS, *operands)

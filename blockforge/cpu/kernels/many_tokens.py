@@ -1,0 +1,167 @@
+"""`x @ weight.T + bias` for many tokens, which are stored as panels, and summed in float32.
+
+Each weight is multiplied with a panel's tokens at once. The result is in panels too, so nothing is
+rearranged between two projections. A task computes `per_task` of the outputs.
+
+The kernel works on units of 32 bits. A unit is one float32 or, for the CPU's bfloat16 instruction,
+two bfloat16 that follow one another along the depth.
+"""
+
+import json
+from functools import cache
+from typing import Any, NamedTuple
+
+from llvmlite import ir
+from numba import types
+
+from blockforge.cpu.kernels.compiler import WIDTH, compiled
+from blockforge.cpu.kernels.pairs import add_pair_products, paired
+from blockforge.cpu.kernels.vectors import (
+    BFLOAT16,
+    CONSTANT,
+    F32,
+    FLOAT32,
+    I16,
+    INT,
+    add_product,
+    instruction,
+    load_from,
+    loop,
+    moved,
+    narrowed,
+    prefetch,
+    read,
+    scratch,
+    spread,
+    store_to,
+    write,
+)
+from blockforge.cpu.kernels.weights import ARRAYS, Format, Stored
+
+LARGEST_TILE = 12
+BLOCK_OUTPUTS, BLOCK_UNITS = 96, 256  # the weights that are unpacked at a time, sized for caches
+
+
+class Shape(NamedTuple):
+    """What a panel kernel is compiled for, beside the weights' format."""
+
+    lanes: int  # tokens in a panel: WIDTH, or half as many
+    in_pairs: bool  # a unit is two bfloat16
+    transposed: bool  # the weights are stored (depth, outputs)
+
+    @property
+    def tile(self) -> int:
+        """The outputs whose sums stay in registers. The bfloat16 instruction needs more."""
+        return LARGEST_TILE if self.in_pairs or self.lanes < WIDTH else LARGEST_TILE // 2
+
+    @property
+    def pitch(self) -> int:
+        """The units in a row of the block, which is padded against cache conflicts."""
+        return BLOCK_OUTPUTS if self.transposed else BLOCK_UNITS + WIDTH
+
+
+@instruction(types.void, CONSTANT, CONSTANT, INT, ARRAYS, INT, INT)
+def _unpack(b: Any, text: str, shape: str, to: Any, arrays: Any, at: Any, row: Any) -> None:
+    """WIDTH weights of a stored row. Transposed pairs take as many from the next, `row` further."""
+    stored = Stored.of(text, arrays)
+    _, in_pairs, transposed = json.loads(shape)
+    if not in_pairs:
+        units = stored.in_order(b, at)
+    elif transposed:
+        units = paired(b, stored.in_order(b, at), stored.in_order(b, b.add(at, row)))
+    elif stored.format == Format(BFLOAT16):
+        units = load_from(b, stored.address(b, at), ir.VectorType(I16, WIDTH))
+    else:
+        units = narrowed(b, stored.in_order(b, at), BFLOAT16)
+    store_to(b, to, units)
+
+
+@instruction(types.void, CONSTANT, *[INT] * 7)
+def _add_tile(
+    b: Any, text: str, out: Any, x: Any, block: Any, units: Any, ahead: Any, row: Any, piece: Any
+) -> None:
+    """Add to the sums of one tile of outputs, for one panel of tokens.
+
+    Meanwhile the next block is fetched from `ahead`, unless that is 0. Its stored rows are `row`
+    bytes apart, and each step asks for a `piece` of one.
+    """
+    shape = Shape(*json.loads(text))
+    vector, vector_bytes = ir.VectorType(F32, shape.lanes), 4 * shape.lanes
+    per_output, per_unit = (4, 4 * shape.pitch) if shape.transposed else (4 * shape.pitch, 4)
+    rows = BLOCK_UNITS if shape.transposed else 2 ** shape.tile.bit_length()
+    add = add_pair_products if shape.in_pairs else add_product
+
+    def add_unit(k: Any, sums: list[Any]) -> list[Any]:
+        with b.if_then(b.icmp_unsigned("!=", ahead, ahead.type(0))):
+            start = b.add(ahead, b.mul(b.urem(k, k.type(rows)), row))
+            prefetch(b, b.add(start, b.mul(b.udiv(k, k.type(rows)), piece)))
+        tokens = load_from(b, b.add(x, b.mul(k, k.type(vector_bytes))), vector)
+        first, unit = b.add(block, b.mul(k, k.type(per_unit))), ir.VectorType(F32, 1)
+        weights = (load_from(b, moved(b, first, n * per_output), unit) for n in range(shape.tile))
+        return [
+            add(b, old, spread(b, weight, shape.lanes), tokens)
+            for old, weight in zip(sums, weights, strict=True)
+        ]
+
+    for n, new in enumerate(loop(b, units, add_unit, [vector(0.0)] * shape.tile)):
+        at = moved(b, out, n * vector_bytes)
+        store_to(b, at, b.fadd(load_from(b, at, vector), new))
+
+
+@cache
+def panel_kernel(format: Format, shape: Shape) -> Any:
+    text, shape_text = json.dumps(format), json.dumps(shape)  # a constant can't be a tuple
+    dtype, bits = format.dtype, format.weight_bits
+    (lanes, in_pairs, transposed), tile, pitch = shape, shape.tile, shape.pitch
+    per_unit, unit_dtype = (2, BFLOAT16) if in_pairs else (1, FLOAT32)
+    block_depth = BLOCK_UNITS * per_unit
+    block_units = pitch * (BLOCK_UNITS if transposed else BLOCK_OUTPUTS)
+    piece = 2 ** tile.bit_length() * per_unit * bits // 8
+
+    def panel(job: Any, task: int) -> None:
+        x, x_width, tokens, out, out_width = job[0], job[1], job[2], job[3], job[4]
+        weight, scales, offsets, outputs, depth = job[5], job[6], job[7], job[8], job[9]
+        bias, bias_dtype, per_task = job[10], job[11], job[12]
+        block, first = scratch(block_units), task * per_task
+        count, panels = min(per_task, outputs - first), (tokens + lanes - 1) // lanes
+        for n in range(first, first + count):
+            initial = read(bias_dtype, bias, n) if bias else 0
+            for p in range(panels):
+                for lane in range(lanes):
+                    write(FLOAT32, out, (p * out_width + n) * lanes + lane, initial)
+        for k0 in range(0, depth, block_depth):
+            deep = min(block_depth, depth - k0)
+            # Unpack this block of weights once for all the tokens. It keeps their orientation.
+            if transposed:
+                rows, length, origin, stride = deep, count, k0 * outputs + first, outputs
+            else:
+                rows, length, origin, stride = count, deep, first * depth + k0, depth
+            across, along = (per_unit, 1) if transposed else (1, per_unit)  # weights in a unit
+            for r in range(rows // across):
+                start, whole = origin + r * across * stride, length // WIDTH * WIDTH
+                for c in range(0, whole, WIDTH):
+                    to = block + 4 * (r * pitch + c // along)
+                    _unpack(text, shape_text, to, (weight, scales, offsets), start + c, stride)
+                for c in range(whole, length):  # only float weights have these
+                    for half in range(across):
+                        value = read(dtype, weight, start + half * stride + c)
+                        write(unit_dtype, block, r * pitch * per_unit + c * across + half, value)
+            for p in range(panels):
+                xs = x + 4 * lanes * (p * x_width + k0 // per_unit)
+                for n in range(0, count, tile):
+                    if transposed:  # tiles take turns at the two rows of a pair
+                        ahead = origin + (block_depth + n // tile % per_unit) * stride + n
+                    else:
+                        ahead = origin + block_depth + n * stride
+                    _add_tile(
+                        shape_text,
+                        out + 4 * lanes * (p * out_width + first + n),
+                        xs,
+                        block + 4 * n * (1 if transposed else pitch),
+                        deep // per_unit,
+                        weight + ahead * bits // 8 if p == 0 else 0,
+                        across * stride * bits // 8,
+                        piece,
+                    )
+
+    return compiled(panel, (format, shape))
