@@ -2,6 +2,7 @@
 
 A command's module has a docstring (its description), `EXAMPLES`, `add_arguments(parser)` and
 `run(args)`, which returns the exit status. It imports MLX inside `run`, so that --help needs none.
+With `PASSES_ON_ARGUMENTS`, it gets them unparsed, as `args.passed_on`.
 """
 
 import argparse
@@ -25,6 +26,7 @@ COMMANDS = {
     "import": ("import_model", "print the spec of a released model's FFN"),
     "verify": ("verify", "compare a block with an output captured from upstream"),
     "audit": ("audit", "check every FFN of an MLX port against upstream"),
+    "lora": ("lora", "run mlx_lm.lora with the model on the CPU kernels"),
     "schema": ("schema", "print the JSON Schema, for editors"),
 }
 _EXAMPLES = """\
@@ -90,7 +92,10 @@ def _dispatch(argv: list[str]) -> int:
         command = import_module(f"{__name__}.{COMMANDS[name][0]}")
         parser = _Parser(f"blockforge {name}", command.__doc__, command.EXAMPLES)
         command.add_arguments(parser)
-        args = parser.parse_intermixed_args(argv[1:])
+        if getattr(command, "PASSES_ON_ARGUMENTS", False):
+            args = argparse.Namespace(passed_on=parser.parse_known_args(argv[1:])[1])
+        else:
+            args = parser.parse_intermixed_args(argv[1:])
     except SystemExit as stop:  # how argparse ends --help and wrong calls
         return int(stop.code or 0)
     return int(command.run(args))

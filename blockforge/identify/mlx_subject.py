@@ -15,6 +15,7 @@ from blockforge.identify.trials import (
     grouped_shapes,
 )
 from blockforge.layouts.stored_tensor import numbered
+from blockforge.nn.kernel_linears import KernelLinear, KernelQuantizedLinear
 from blockforge.nn.layers import ExpertLinear, Router, input_width, without_adapter
 from blockforge.plain_mlx.copies import with_parameters
 from blockforge.plain_mlx.random_state import current_key, draws_replace_the_key, rewind_to
@@ -24,7 +25,12 @@ from blockforge.spec.quantization import MODES
 # By name, because importing mlx-lm takes seconds and a module may not come from it.
 _SWITCH_CLASSES = ("SwitchLinear", "QuantizedSwitchLinear")
 _SWITCH_MODULES = ("mlx_lm.models.switch_layers", "mlx_vlm.models.switch_layers")
-_LINEAR_CALLS = (nn.Linear.__call__, nn.QuantizedLinear.__call__, ExpertLinear.__call__)
+_LINEAR_CALLS: tuple[Any, ...] = (
+    nn.Linear.__call__,
+    nn.QuantizedLinear.__call__,
+    ExpertLinear.__call__,
+)
+_LINEAR_CALLS += (KernelLinear.__call__, KernelQuantizedLinear.__call__)
 _TOP_K = 2
 
 

@@ -9,6 +9,7 @@ from itertools import permutations
 from typing import Any
 
 from blockforge.backend import mx, nn, parameters_of
+from blockforge.cpu.choice import kernels_are_on
 from blockforge.errors import BlockforgeError
 from blockforge.identify.finding import FFN_CLASS, common_path, without_modules
 from blockforge.identify.hidden import have_ffn_widths
@@ -17,6 +18,7 @@ from blockforge.identify.mlx_subject import MLXSubject, linear_layers
 from blockforge.identify.trials import Matrix, NotExpressible
 from blockforge.nn.block import Block
 from blockforge.nn.ffn import FFN
+from blockforge.nn.kernel_linears import KERNEL_CLASSES, on_kernels
 from blockforge.nn.layers import without_adapter
 from blockforge.patching.hosted import HostedBlock, HostedExperts
 from blockforge.spec import GatedSpec, PlainSpec
@@ -26,10 +28,14 @@ _SIXTEEN_BITS = (mx.bfloat16, mx.float16)
 
 @dataclass(frozen=True)
 class PatchReport:
-    """By path in the model: what each swapped FFN computes, and why each other one was left."""
+    """By path in the model: what each swapped FFN computes, and why each other one was left.
+
+    `linears` has the paths of the other layers that now run on the CPU kernels.
+    """
 
     swapped: dict[str, str] = field(default_factory=dict)
     left: dict[str, str] = field(default_factory=dict)
+    linears: list[str] = field(default_factory=list)
 
     def __str__(self) -> str:
         total = len(self.swapped) + len(self.left)
@@ -41,10 +47,12 @@ class PatchReport:
             for (pattern, text), paths in alike.items():
                 where = paths[0] if len(paths) == 1 else f"{pattern} ({len(paths)})"
                 lines.append(f"  {verb} {where}: {text}")
+        if self.linears:
+            lines.append(f"put {len(self.linears)} other layers on the CPU kernels")
         return "\n".join(lines)
 
 
-def patch(model: nn.Module) -> PatchReport:
+def patch(model: nn.Module, linears: bool = False) -> PatchReport:
     """Swap the FFNs of an MLX model for ours, in place, and report on each.
 
     The new blocks hold the model's own layers under the same names. A module is swapped only if
@@ -52,6 +60,8 @@ def patch(model: nn.Module) -> PatchReport:
 
     Args:
         model: Any MLX module that holds FFNs.
+        linears: Whether its other linear layers and its output head run on the CPU kernels too.
+            They stay the same layers. Without the kernels, as on a Mac, this changes nothing.
 
     Returns:
         A report whose `swapped` says what each new block computes, and `left` why others stayed.
@@ -84,7 +94,18 @@ def patch(model: nn.Module) -> PatchReport:
         names = ", ".join(path.removeprefix(f"{common_path(paths)}.") for path in paths)
         where = common_path(paths)
         report.left[paths[0] if where in report.left or not where else where] = f"{why} ({names})"
+    if linears and kernels_are_on():
+        report.linears.extend(_put_on_kernels(model))
     return report
+
+
+def _put_on_kernels(model: nn.Module) -> Iterator[str]:
+    """Switch the layers outside our blocks, and give their paths."""
+    ours = (module for module in model.modules() if isinstance(module, FFN | Block))
+    taken = {id(layer) for block in ours for layer in block.modules()}
+    for path, layer in reversed(model.named_modules()):
+        if id(layer) not in taken and type(on_kernels(layer)) in KERNEL_CLASSES.values():
+            yield path
 
 
 def _ffns(parent: Any, prefix: str) -> Iterator[tuple[str, Any, Any, nn.Module]]:
