@@ -2,18 +2,32 @@
 
 import argparse
 
-from benchmarks import audit, dense, formats, interfaces, models, report, startup, whole_model
+from benchmarks import (
+    audit,
+    dense,
+    formats,
+    interfaces,
+    models,
+    peers,
+    report,
+    startup,
+    whole_model,
+)
 from benchmarks.harness import Point, Row
 
 SECTIONS = {
     section.__name__: section
     for section in (
+        peers.floats,
+        peers.quantized,
+        peers.training,
+        models.generation,
+        models.lora,
         dense.forward,
         dense.pytorch,
         dense.gradients,
         dense.frozen_gradients,
         models.experts,
-        models.generation,
         dense.memory,
         startup.validation,
         dense.tiny,

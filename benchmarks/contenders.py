@@ -1,7 +1,8 @@
 """The same dense block with the same weights, in each library. Runs in that library's process."""
 
 import tracemalloc
-from functools import lru_cache
+from copy import deepcopy
+from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -12,6 +13,9 @@ from benchmarks.harness import seconds_per_call
 
 # Plain MLX and PyTorch round every step to 16 bits, and MLX sums quantized products in 16 bits.
 TOLERANCES = {"float32": 1e-5, "bfloat16": 3e-2, "float16": 4e-3, "4-bit": 1e-1}
+QUANTIZATIONS = {f"{bits}-bit": {"bits": bits} for bits in (4, 8)}
+QUANTIZATIONS |= {mode: {"mode": mode} for mode in ("mxfp4", "nvfp4", "mxfp8")}
+BLOCKS_IN_TURN = 4  # so that none of their weights is still in the cache
 
 
 class Case(NamedTuple):
@@ -21,6 +25,8 @@ class Case(NamedTuple):
     dim: int | None = None  # shrinks the preset
     compiled: bool = False
     frozen: bool = False  # so that the only gradient is the input's
+    lora: bool = False
+    blocks: int = 1  # equal ones that take turns; the time is that of one
 
     @property
     def spec(self):
@@ -29,7 +35,7 @@ class Case(NamedTuple):
 
     def __str__(self):
         dim = f" at dim {self.dim}" if self.dim else ""
-        notes = self.compiled * ", compiled" + self.frozen * ", frozen"
+        notes = self.compiled * ", compiled" + self.frozen * ", frozen" + self.lora * ", LoRA"
         return f"{self.preset}{dim}, {self.dtype}, {self.tokens} tokens{notes}"
 
 
@@ -37,7 +43,7 @@ def random_values(shape, seed, bound=1.0):
     return (np.random.default_rng(seed).random(shape, np.float32) * 2 - 1) * np.float32(bound)
 
 
-def _weights(spec):
+def weights_of(spec):
     for seed, (key, shape) in enumerate(spec.parameter_shapes().items()):
         yield key, random_values(shape, seed, (3 / shape[-1]) ** 0.5)
 
@@ -45,15 +51,28 @@ def _weights(spec):
 def mlx_dtype(name):
     import mlx.core as mx
 
-    return mx.float16 if name == "4-bit" else getattr(mx, name)
+    return mx.bfloat16 if name in QUANTIZATIONS else getattr(mx, name)
 
 
 @lru_cache(1)
-def _mlx_block(library, spec, dtype, frozen):
+def _mlx_blocks(library, case):
+    import mlx.core as mx
+    from mlx.utils import tree_map
+
+    mx.clear_cache()
+    blocks = [_mlx_block(library, case)]
+    for _ in range(case.blocks - 1):
+        blocks.append(deepcopy(blocks[0]))
+        blocks[-1].update(tree_map(lambda array: array * 1, blocks[0].parameters()))
+    mx.eval([block.state for block in blocks])
+    return blocks
+
+
+def _mlx_block(library, case):
     import mlx.core as mx
     import mlx.nn as nn
 
-    mx.clear_cache()
+    spec, dtype = case.spec, case.dtype
     if library == "blockforge":
         block = bf.build(spec)
     elif library == "mlx-lm":
@@ -70,12 +89,17 @@ def _mlx_block(library, spec, dtype, frozen):
             block = GatedFFN(spec.dim, gate_activation=name, **options)
         else:
             block = FeedForward(spec.dim, activation=name, **options)
-    block.load_weights([(key, mx.array(w, mlx_dtype(dtype))) for key, w in _weights(spec)])
-    if dtype == "4-bit":
-        nn.quantize(block)
-    if frozen:
+    block.load_weights([(key, mx.array(w, mlx_dtype(dtype))) for key, w in weights_of(spec)])
+    if dtype in QUANTIZATIONS:
+        nn.quantize(block, **QUANTIZATIONS[dtype])
+    if case.frozen or case.lora:
         block.freeze()
-    mx.eval(block.state)
+    if case.lora:
+        from mlx_lm.tuner.lora import LoRALinear
+
+        block.update_modules(
+            {name: LoRALinear.from_base(block[name]) for name in spec.projections()}
+        )
     return block
 
 
@@ -83,7 +107,7 @@ def _mlx_call(library, case, gradients):
     import mlx.core as mx
     import mlx.nn as nn
 
-    block = _mlx_block(library, case.spec, case.dtype, case.frozen)
+    block, *others = _mlx_blocks(library, case._replace(tokens=0, compiled=False))
     x = mx.array(random_values((case.tokens, case.spec.dim), 99), mlx_dtype(case.dtype))
 
     def loss(inputs):
@@ -96,6 +120,8 @@ def _mlx_call(library, case, gradients):
 
     def call():
         if not gradients:
+            for other in others:
+                mx.eval(other(x))
             result = forward(x)
             mx.eval(result)
             return [result]
@@ -116,41 +142,44 @@ def _sample(array):
 
 
 @lru_cache(1)
-def _torch_weights(spec, dtype):
+def _torch_blocks(spec, dtype, count):
     import torch
 
-    return {key: torch.from_numpy(w).to(getattr(torch, dtype)) for key, w in _weights(spec)}
+    block = {key: torch.from_numpy(w).to(getattr(torch, dtype)) for key, w in weights_of(spec)}
+    return [{key: weight.clone() for key, weight in block.items()} for _ in range(count)]
 
 
-def _torch_call(case):
+def _torch_call(case, gradients):
     import torch
     import torch.nn.functional as F
 
-    spec, weights = case.spec, _torch_weights(case.spec, case.dtype)
+    spec, blocks = case.spec, _torch_blocks(case.spec, case.dtype, case.blocks)
     x = torch.from_numpy(random_values((case.tokens, spec.dim), 99)).to(getattr(torch, case.dtype))
     activations = {"gelu_tanh": lambda h: F.gelu(h, approximate="tanh")}
     activate = activations.get(spec.activation) or getattr(F, spec.activation)
-    gate, *up, down = (
-        (weights[f"{n}.weight"], weights.get(f"{n}.bias")) for n in spec.projections()
-    )
-    torch.set_grad_enabled(False)
+    torch.set_grad_enabled(gradients)
 
-    def call():
+    def forward(weights):
+        gate, *up, down = (
+            (weights[f"{n}.weight"], weights.get(f"{n}.bias")) for n in spec.projections()
+        )
         hidden = activate(F.linear(x, *gate))
-        return [F.linear(hidden * F.linear(x, *up[0]) if up else hidden, *down)]
+        return F.linear(hidden * F.linear(x, *up[0]) if up else hidden, *down)
 
-    return call
+    if not gradients:
+        return lambda: list(map(forward, blocks))
+    trained = [one.requires_grad_() for one in (x, *blocks[0].values())]
+    return lambda: torch.autograd.grad((forward(blocks[0]) * x.detach()).sum(), trained)
 
 
-def forward_seconds(library, case):
-    call = _torch_call(case) if library == "PyTorch" else _mlx_call(library, case, False)
-    seconds, results = seconds_per_call(call)
-    return seconds, _sample(results[0])
+def forward_seconds(library, case, gradients=False):
+    make = _torch_call if library == "PyTorch" else partial(_mlx_call, library)
+    seconds, results = seconds_per_call(make(case, gradients))
+    return seconds / case.blocks, _sample(results[0])
 
 
 def gradient_seconds(library, case):
-    seconds, results = seconds_per_call(_mlx_call(library, case, True))
-    return seconds, _sample(results[0])
+    return forward_seconds(library, case, gradients=True)
 
 
 def working_bytes(library, case, gradients=False):

@@ -1,6 +1,6 @@
 """Beside mlx-lm: a mixture of experts, and a whole model before and after `patch`."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 
 import numpy as np
 
@@ -19,6 +19,8 @@ MOE = {
     "renormalize": True,
 }
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TEXT = "A feed-forward block widens each token, applies a function and narrows it again. " * 12
+PROMPT, GENERATED = 128, 32
 
 
 @lru_cache(1)
@@ -54,8 +56,8 @@ def _moe_seconds(library, case):
     dtype, tokens = case
     block = _moe(library, dtype)
     x = mx.array(random_values((tokens, MOE["dim"]), 99), mlx_dtype(dtype))
-    seconds, y = seconds_per_call(lambda: np.asarray(block(x)))
-    return seconds, y.astype(np.float32)
+    seconds, y = seconds_per_call(lambda: np.asarray(block(x).astype(mx.float32)))
+    return seconds, y
 
 
 def experts(_most_products):
@@ -70,26 +72,92 @@ def experts(_most_products):
         yield Row(what, "mlx-lm's `SwitchGLU`", f"{target}x", spread(found), min(found) >= target)
 
 
-def _generation_seconds(library, _case):
-    import mlx.core as mx
+def _mlx_model(library):
     from mlx_lm import load
-    from mlx_lm.generate import generate_step
 
     model, tokenizer = load(MODEL)
-    if library == "blockforge":
-        bf.patch(model)
-    text = "A feed-forward block widens each token, applies a function and narrows it again. " * 9
-    prompt = mx.array(tokenizer.encode(text)[:64])
+    if library != "mlx-lm":
+        bf.patch(model, linears=library == "blockforge")
+    return model, tokenizer.encode(TEXT)[:PROMPT]
+
+
+def _torch_model():
+    import torch
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    tokens = AutoTokenizer.from_pretrained(MODEL).encode(TEXT)[:PROMPT]
+    return AutoModelForCausalLM.from_pretrained(MODEL), torch.tensor([tokens])
+
+
+def _generation_seconds(library, _case):
+    if library == "transformers":
+        model, prompt = _torch_model()
+        counts = {"min_new_tokens": GENERATED, "max_new_tokens": GENERATED}
+        return seconds_per_call(
+            lambda: model.generate(prompt, do_sample=False, **counts)[0, PROMPT:].numpy()
+        )
+    import mlx.core as mx
+    from mlx_lm.generate import generate_step
+
+    model, prompt = _mlx_model(library)
 
     def generate():
-        return np.array([token for token, _ in generate_step(prompt, model, max_tokens=16)])
+        steps = generate_step(mx.array(prompt), model, max_tokens=GENERATED)
+        return np.array([token for token, _ in steps])
 
-    generate()
     return seconds_per_call(generate)
 
 
+def _lora_seconds(library, _case):
+    """The loss and its gradients, with a LoRA of rank 8 on every projection."""
+    if library == "transformers":
+        from peft import LoraConfig, get_peft_model
+
+        model, tokens = _torch_model()
+        model = get_peft_model(model, LoraConfig(r=8, target_modules="all-linear"))
+
+        def torch_step():
+            (loss := model(tokens, labels=tokens).loss).backward()
+            return np.array(loss.item())
+
+        return seconds_per_call(torch_step)
+    import mlx.core as mx
+    import mlx.nn as nn
+    from mlx_lm.tuner.trainer import default_loss
+    from mlx_lm.tuner.utils import linear_to_lora_layers
+
+    model, tokens = _mlx_model(library)
+    model.freeze()
+    linear_to_lora_layers(model, len(model.layers), {"rank": 8, "scale": 20.0, "dropout": 0.0})
+    model.train()
+    step = partial(nn.value_and_grad(model, default_loss), model)
+    if library == "mlx-lm":
+        step = mx.compile(step, inputs=model.state, outputs=model.state)  # as its trainer does
+
+    def mlx_step():
+        (loss, _), gradients = step(mx.array([tokens]), mx.array([[0, PROMPT - 1]]))
+        mx.eval(loss, gradients)
+        return np.array(loss.item())
+
+    return seconds_per_call(mlx_step)
+
+
+def _whole_model_rows(what, seconds):
+    ours = seconds.pop("blockforge")
+    for library, theirs in seconds.items():
+        beside = "`patch` without `linears`" if library == "FFNs alone" else library
+        measured = f"{theirs / ours:.2f}x ({ours:.2f} s beside {theirs:.2f} s)"
+        target = ("6x", measured, theirs >= 6 * ours) if library == "mlx-lm" else ("", measured)
+        yield Row(f"SmolLM2 after `patch(linears=True)`, {what}", beside, *target)
+
+
 def generation(_most_products):
-    seconds = side_by_side(["blockforge", "mlx-lm"], _generation_seconds, "SmolLM2", tolerance=0)
-    ratio = seconds["mlx-lm"] / seconds["blockforge"]
-    what = "SmolLM2 after `patch`, 64 + 16 tokens"
-    yield Row(what, "before `patch`", "2x, same tokens", f"{ratio:.2f}x, same tokens", ratio >= 2)
+    libraries = ["blockforge", "mlx-lm", "FFNs alone", "transformers"]
+    seconds = side_by_side(libraries, _generation_seconds, "SmolLM2", tolerance=0)
+    yield from _whole_model_rows(f"{PROMPT} tokens and {GENERATED} more", seconds)
+
+
+def lora(_most_products):
+    libraries = ["blockforge", "mlx-lm", "transformers"]
+    seconds = side_by_side(libraries, _lora_seconds, "SmolLM2 with LoRA", tolerance=0.05)
+    yield from _whole_model_rows(f"a LoRA step on {PROMPT} tokens", seconds)

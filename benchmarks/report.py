@@ -7,6 +7,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 
 _LIBRARIES = {"mlx", "mlx-arsenal", "mlx-lm", "torch", "numba", "check-jsonschema"}
+_LIBRARIES |= {"llama_cpp_python", "transformers"}
 
 
 def table(rows):
