@@ -63,7 +63,7 @@ class FFNFormula(NamedTuple):
     """Project in, activate, project out. A gated FFN with one input layer has the gate first."""
 
     activation_step: ActivationStep
-    float32_result: bool = False  # the last projection works in float32
+    float32_result: bool = False  # the hidden values and the last projection are in float32
     dropout: Callable[[Any], Any] | None = None
     has_inner_norm: bool = False  # it is the last of the layers, and runs in plain MLX only
 
@@ -75,13 +75,15 @@ class FFNFormula(NamedTuple):
         else:
             branches = ops.project_halves(first, x) if step.gated else [ops.project(first, x)]
         # A model that norms its hidden values lets them grow past what float16 holds.
-        is_widened = has_inner_norm and branches[0].dtype == mx.float16
-        hidden = ops.elementwise(step, *(map(ops.to_float32, branches) if is_widened else branches))
+        is_widened = has_inner_norm and not float32_result and branches[0].dtype == mx.float16
+        if is_widened or float32_result:
+            branches = [ops.to_float32(branch) for branch in branches]
+        hidden = ops.elementwise(step, *branches)
         if dropout is not None:
             hidden = dropout(hidden)
         if has_inner_norm:
             hidden = layers[-1](hidden).astype(mx.float16) if is_widened else layers[-1](hidden)
-        return ops.project(output, ops.to_float32(hidden) if float32_result else hidden)
+        return ops.project(output, hidden)
 
     @property
     def opaque_step(self) -> str | None:

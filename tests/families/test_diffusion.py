@@ -13,10 +13,12 @@ from cli.support import cli
 from diffusers import Transformer2DModel
 from diffusers.loaders import single_file_utils
 from diffusers.models.condition_embedders.condition_embedder_ltx2 import LTX2TransformerBlock1d
+from diffusers.models.transformers.transformer_z_image import FeedForward as ZImageFeedForward
 from families import diffusion_cases as cases
 from families.diffusion_cases import DIM, EPS, Half, noise, observe
 from families.upstream import Seen, assert_computes, randomized
 from safetensors.torch import save_file
+from torch.nn.functional import rms_norm
 
 import blockforge as bf
 from blockforge.families.choosing import choose_layer
@@ -81,6 +83,8 @@ def test_each_ffn_that_the_code_has_is_given_or_left_with_its_cause(case, tmp_pa
     blocks = bf.load_blocks(tmp_path)
     found = [one for one in ffns_of(model) if re.search(r"\.\d", one.path)]
     specs = {one.path: one.identified.spec for one in found if one.identified}
+    if case.family == "ZImageTransformer2DModel":  # only its released weights show this
+        specs = {path: spec.replace(overflows_float16=True) for path, spec in specs.items()}
     assert set(blocks) == {*specs, *case.others}
     assert {path: blocks[path].spec for path in specs} == specs
     for path in case.others:
@@ -338,3 +342,24 @@ def test_in_16_bits_it_is_as_near_to_float32_as_diffusers_is(case, dtype, tmp_pa
     assert ours.dtype == x.dtype
     error = np.linalg.norm(np.array(ours.astype(mx.float32)) - exact)
     assert error <= 1.5 * np.linalg.norm(theirs - exact) < 0.02 * np.linalg.norm(exact)
+
+
+@pytest.mark.usefixtures("both_ways")
+@pytest.mark.parametrize("residual", [False, True])
+def test_z_images_product_and_result_may_pass_what_float16_holds(residual):
+    config = {"_class_name": "ZImageTransformer2DModel", "dim": DIM}
+    block = bf.build(spec_of(config, "image", residual), dtype="float16")
+    upstream = randomized(ZImageFeedForward(DIM, 64))
+    ffn, x = block.get("ffn", block), noise(5, DIM).half().float()
+    for ours, theirs in [(ffn.gate_proj, upstream.w1), (ffn.up_proj, upstream.w3)]:
+        theirs.weight.data = (600 * theirs.weight / theirs.weight.norm(dim=1).mean()).half().float()
+        ours.weight = mx.array(theirs.weight.detach().half().numpy())
+    ffn.down_proj.weight = mx.array(upstream.w2.weight.detach().numpy())
+    expected = upstream(x).detach()
+    assert expected.abs().max() > 65504
+    keywords = {}
+    if residual:
+        expected = x + rms_norm(upstream(rms_norm(x, [DIM])), [DIM]).detach()
+        keywords = {"scale": mx.zeros(DIM), "gate": mx.ones(DIM)}
+    y = block(mx.array(x.half().numpy()), **keywords)
+    assert np.abs(np.array(y) - expected.numpy()).max() < 4e-3 * expected.abs().max()

@@ -312,7 +312,8 @@ HunyuanVideoTransformer3DModel:
 # The image's layers also take the text's tokens, after each kind has been through its refiner.
 ZImageTransformer2DModel:
   dim: =dim
-  ffn: {type: gated, inner_dim: =int(dim / 3 * 8), activation: silu, bias: false}
+  ffn: {type: gated, inner_dim: =int(dim / 3 * 8), activation: silu, bias: false,
+    overflows_float16: true}  # its hidden values reach 3e5, and its result 1e6
   residual: {placement: sandwich, norm: {type: rms, eps: =norm_eps}, modulation: [scale, gate]}
   module: feed_forward
   norms: [ffn_norm1, ffn_norm2]
@@ -335,7 +336,8 @@ ZImageTransformer2DModel:
     t_embedder:
       layers: =1
       dim: =256
-      ffn: {type: plain, inner_dim: 1024, dim_out: =dim if dim < 256 else 256, bias: true}
+      ffn: {type: plain, inner_dim: 1024, dim_out: =dim if dim < 256 else 256, bias: true,
+        overflows_float16: false}
       no_residual: *outside-the-layers
       block: t_embedder
       module: [mlp, ""]
