@@ -215,7 +215,7 @@ def _routed(bench: Bench, parts: Parts) -> Identified:
             names = {"weight": matrix.name, "bias": biases.get(matrix)}
             tensors |= {f"{path}.{key}": matrix.stored(n) for key, n in names.items() if n}
     if bias:
-        is_row = len(bench.subject.shapes[bias]) == 2
-        tensors["router.selection_bias"] = StoredTensor((bias,), is_row=is_row)
+        leading_axes = len(bench.subject.shapes[bias]) - 1
+        tensors["router.selection_bias"] = StoredTensor((bias,), leading_axes=leading_axes)
     bench.explain([router] if isinstance(router, str) else [])
     return Identified(spec, tensors)

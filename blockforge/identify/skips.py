@@ -38,7 +38,7 @@ class FoundScale(NamedTuple):
     """The module's parameter that multiplies the branch, with its values in the trials."""
 
     name: str
-    values: mx.array  # (dim,) or (1, dim)
+    values: mx.array  # (dim,), (1, dim) or (1, 1, dim)
 
     @property
     def rows(self) -> Rows:
@@ -86,7 +86,7 @@ class Skip(NamedTuple):
         found = {key: one for path, norm in paths for key, one in norm.tensors(path).items()}
         if self.layer_scale:
             name, values = self.layer_scale
-            found["layer_scale.weight"] = StoredTensor((name,), is_row=values.ndim == 2)
+            found["layer_scale.weight"] = StoredTensor((name,), leading_axes=values.ndim - 1)
         return found
 
 
@@ -137,7 +137,7 @@ def find_skip(bench: Bench, wiring: Wiring) -> Skip:
 def _layer_scales(bench: Bench) -> Iterator[FoundScale | None]:
     """No layer scale, and then each weight that could be one."""
     yield None
-    vectors = bench.vectors_like((bench.dim,), (1, bench.dim))
+    vectors = bench.vectors_like((bench.dim,), (1, bench.dim), (1, 1, bench.dim))
     # Where a layer scale and a norm's weight could trade places to no effect, the names decide.
     for name in sorted(vectors, key=lambda name: "norm" in name.lower()):
         yield FoundScale(name, vectors[name])

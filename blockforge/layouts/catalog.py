@@ -62,7 +62,7 @@ class Layout(NamedTuple):
         path, _, tensor = key.rpartition(".")
         if key == "router.selection_bias":
             name, is_row = self.moe.get(tensor), self.moe.get("selection_bias_is_row", False)
-            return StoredTensor((name,), is_row=is_row) if name else None
+            return StoredTensor((name,), leading_axes=int(is_row)) if name else None
         if path in ("router", "shared_gate"):
             return StoredTensor((f"{self.moe[path]}.{tensor}",)) if path in self.moe else None
         dense, layer = self._part(spec, key), path.rpartition(".")[2]

@@ -11,8 +11,8 @@ EXPERT = "{expert}"
 class StoredTensor(NamedTuple):
     """The stored form of one tensor of a block.
 
-    To read it, undo `unit_axes`, `is_row`, `flat`, `byte_blocks` and `transposed`, take the
-    `half`, and stack the experts. To write it, go the other way.
+    To read it, undo `unit_axes`, `leading_axes`, `flat`, `byte_blocks` and `transposed`, take
+    the `half`, and stack the experts. To write it, go the other way.
     """
 
     names: tuple[str, ...]  # one, or with `per_expert` one for each expert
@@ -21,7 +21,7 @@ class StoredTensor(NamedTuple):
     half: int | None = None  # which half of a fused tensor, along `axis`
     interleaved: bool = False  # the halves alternate, rather than follow one another
     axis: int = -2  # the axis of the outputs, once any transposition is undone
-    is_row: bool = False  # stored with a leading axis of 1
+    leading_axes: int = 0  # axes of length 1 at the start
     flat: int = 0  # the number of experts, if their axis is merged with the next
     byte_blocks: bool = False  # each 4 uint32 are stored as a last axis of 16 uint8
     unit_axes: int = 0  # axes of length 1 at the end, as a pointwise convolution has
@@ -37,8 +37,7 @@ class StoredTensor(NamedTuple):
             sizes[-1:] = sizes[-1] // 4, 16
         if self.flat:
             sizes[:2] = [sizes[0] * sizes[1]]
-        sizes += [1] * self.unit_axes
-        return (1, *sizes) if self.is_row else tuple(sizes)
+        return (*[1] * self.leading_axes, *sizes, *[1] * self.unit_axes)
 
 
 @lru_cache(1024)

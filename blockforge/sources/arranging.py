@@ -26,8 +26,8 @@ def from_stored(array: mx.array, stored: StoredTensor) -> mx.array:
     """A stored array, or a stack with one for each expert, as the block holds it."""
     if stored.unit_axes:
         array = array.reshape(array.shape[: -stored.unit_axes])
-    if stored.is_row:
-        array = array.squeeze(0)
+    if stored.leading_axes:
+        array = array.reshape(array.shape[stored.leading_axes :])
     if stored.flat:
         array = mx.unflatten(array, 0, (stored.flat, -1))
     if stored.byte_blocks:
@@ -46,8 +46,7 @@ def _to_stored(array: mx.array, stored: StoredTensor) -> mx.array:
         array = mx.unflatten(array, -1, (-1, 4)).view(mx.uint8)
     if stored.flat:
         array = array.flatten(0, 1)
-    array = array.reshape(*array.shape, *[1] * stored.unit_axes)
-    return array[None] if stored.is_row else array
+    return array.reshape(*[1] * stored.leading_axes, *array.shape, *[1] * stored.unit_axes)
 
 
 def _fused_for(stored: StoredTensor, halves: Mapping[int | None, mx.array]) -> mx.array:

@@ -87,7 +87,7 @@ class Conversions:
 def _before(step: Any, tensor: StoredTensor, ndim: int, origin: _Origin) -> StoredTensor | None:
     """How a block's tensor lies in a step's input, given how it lies in the output."""
     kind, is_half = type(step).__name__, tensor.half is not None
-    if tensor.per_expert or tensor.flat or tensor.is_row:
+    if tensor.per_expert or tensor.flat or tensor.leading_axes:
         return None
     if kind == "MergeModulelist":
         return tensor._replace(per_expert=True) if step.dim == 0 else None

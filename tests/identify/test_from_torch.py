@@ -205,3 +205,12 @@ def test_a_layer_scale_is_not_taken_for_the_weight_of_the_norm_beside_it():
     }
     module = Written(lambda m, x: x + m.scale[0] * m.out_norm(m.b(m.a(m.norm(x)).relu())), **parts)
     assert bf.from_torch(module).layer_scale.weight.tolist() == module.scale[0].tolist()
+
+
+def test_a_layer_scale_with_axes_for_the_batch_and_the_tokens():
+    module = two(
+        lambda m, x: x + m.gamma * ffn(m, m.norm(x)), norm=nn.LayerNorm(8), gamma=(1, 1, 8)
+    )
+    block = bf.from_torch(randomized(module))
+    assert block.layer_scale.weight.tolist() == module.gamma.flatten().tolist()
+    assert_same(block, module)
