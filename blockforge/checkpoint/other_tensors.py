@@ -38,4 +38,5 @@ def other_tensors(model: nn.Module, checkpoint: Tensors, used: set[str]) -> dict
 
     # File by file, since only so many stay open.
     found = {name: arrays_for(name) for name in sorted(names, key=checkpoint.label_of)}
-    return {key: one for name in names if name not in dropped for key, one in found[name].items()}
+    kept = {key: one for name in names if name not in dropped for key, one in found[name].items()}
+    return kept | checkpoint.unused_scales(parameters.keys() - kept.keys())

@@ -79,6 +79,9 @@ class View(Tensors):
     def as_stored(self, name: str) -> dict[str, "mx.array"] | None:
         return None if name in self.changes.computed else self.stored.as_stored(name)
 
+    def unused_scales(self, names: Collection[str]) -> dict[str, "mx.array"]:
+        return self.stored.unused_scales(names)
+
     def stack_if_small(self, names: Sequence[str]) -> "mx.array | None":
         is_any_computed = any(map(self.changes.computed.__contains__, names))
         return None if is_any_computed else self.stored.stack_if_small(names)

@@ -69,6 +69,10 @@ class Tensors(ABC):
         """The tensors from which a weight is decoded, where MLX can hold them as they are."""
         return None
 
+    def unused_scales(self, names: Collection[str]) -> dict[str, "mx.array"]:
+        """Those of these tensors that are stored, but hidden as scales for activations."""
+        return {}
+
     def stack_if_small(self, names: Sequence[str]) -> "mx.array | None":
         """These tensors, read now and stacked, if that is quicker than reading them lazily."""
         return None

@@ -263,3 +263,16 @@ def test_only_the_shard_of_the_layer_is_needed(tmp_path):
     home |= {name.replace("layers.0", "layers.1"): "absent.safetensors" for name in tensors}
     (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": home}))
     assert error_beside(bf.from_pretrained(tmp_path, 0, dtype="float32"), floats) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["input_scale", "k_scale"])
+def test_sanitize_keeps_a_scale_for_activations_only_if_the_model_has_it(tmp_path, name):
+    tensors, _ = quantized(fp8())
+    for layer in ("mine", "other"):
+        tensors |= {f"{layer}.weight": torch.ones(2, 2), f"{layer}.{name}": torch.full([2], 3.0)}
+    model = nn.Module()
+    model.ffn = bf.build(WIDE)
+    model.mine, model.other = (nn.Linear(2, 2, bias=False) for _ in range(2))
+    model.mine[name] = mx.ones(2)
+    weights = bf.sanitize(model, write_model(tmp_path, tensors, FP8_CONFIG), {"ffn": PREFIX})
+    assert model.load_weights(list(weights.items())).mine[name].tolist() == [3, 3]

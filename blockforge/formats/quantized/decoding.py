@@ -1,6 +1,6 @@
 """A checkpoint in which each quantized weight is shown as floats."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -95,6 +95,15 @@ class Decoded(View):
         if any(self.stored.entry(one).dtype.startswith("F") for one in names):
             return None  # MLX would take FP8 for integers
         return {one: self.stored.tensor(one) for one in names}
+
+    def unused_scales(self, names: Collection[str]) -> dict[str, "mx.array"]:
+        used_up = self.changes.used_up
+        scales = (name for some in self._for_activations.values() for name in some)
+        return {
+            name: self.stored.tensor(name)
+            for name in scales
+            if name in names and name in used_up and self.stored.entry(name).dtype in FLOATS
+        }
 
     def _decoder(self, name: str) -> "Decoder":
         from blockforge.formats.quantized.arithmetic import Decoder  # imports MLX
