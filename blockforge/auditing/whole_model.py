@@ -81,7 +81,8 @@ def audit(
 
 
 def _progress() -> Progress:
-    console, is_hidden = Console(stderr=True), not sys.stderr.isatty()
+    console = Console(stderr=True)
+    is_hidden = console.is_dumb_terminal or not sys.stderr.isatty()
     return Progress(console=console, transient=True, redirect_stdout=False, disable=is_hidden)
 
 

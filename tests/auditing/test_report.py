@@ -72,3 +72,7 @@ def test_progress_shows_on_a_terminal_alone(monkeypatch, capsys):
     monkeypatch.setenv("TERM", "xterm")
     bf.audit(port_of(upstream), upstream)
     assert "comparing" in terminal.getvalue() and "100%" in terminal.getvalue()
+    monkeypatch.setenv("TERM", "dumb")
+    shown = terminal.getvalue()
+    bf.audit(port_of(upstream), upstream)
+    assert terminal.getvalue() == shown
