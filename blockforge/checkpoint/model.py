@@ -13,8 +13,9 @@ from blockforge.families.layers import ModelLayer, stacks_of
 from blockforge.formats.quantized.settings import require_readable, settings_in
 from blockforge.layouts.catalog import float_ffn
 from blockforge.layouts.location import best_locations
-from blockforge.layouts.names import TensorNames
+from blockforge.layouts.names import TensorNames, paths_to
 from blockforge.layouts.prefixes import ffn_prefixes, wrapper_prefixes
+from blockforge.sources.adapters import named_adapters_advice
 from blockforge.sources.model_config import ModelConfig
 from blockforge.sources.tensors import Tensors
 from blockforge.spec import ResidualSpec, Spec
@@ -54,7 +55,8 @@ class OpenModel:
     def require_config(self) -> ModelConfig:
         if config := self.checkpoint.config:
             return config
-        why = self.checkpoint.folder.why_incomplete if self.checkpoint.folder else ""
+        folder = self.checkpoint.folder
+        why = named_adapters_advice(folder) + folder.why_incomplete if folder else ""
         raise BlockforgeError(f"{self.label} has no config.json or params.json{why}")
 
     @cached_property
@@ -100,6 +102,11 @@ class OpenModel:
         prefixes = dict.fromkeys(location.prefix for location in layer.locations(self.wrappers))
         return [prefix for prefix in prefixes if self.names.under(prefix)]
 
+    def likeliest_prefix(self, layer: Layer) -> str:
+        """For a layer that is absent, the prefix that starts most like the stored names."""
+        prefixes = dict.fromkeys(location.prefix for location in layer.locations(self.wrappers))
+        return max(prefixes, key=lambda one: sum(bool(self.names.under(p)) for p in paths_to(one)))
+
     def prefix_of(self, layer: Layer, spec: Spec) -> str:
         """The prefix of a layer's FFN."""
         prefixes = self.prefixes_of(layer)
@@ -110,7 +117,7 @@ class OpenModel:
             return prefixes[0]
         with errors_about(self.label):
             if not prefixes:
-                raise self.nothing_at(spec, next(layer.locations()).prefix)
+                raise self.nothing_at(spec, self.likeliest_prefix(layer))
             raise BlockforgeError(
                 f"the layer is stored more than once ({listed(prefixes)}); "
                 "choose one with load_weights and prefix="

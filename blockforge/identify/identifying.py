@@ -1,6 +1,6 @@
 """From a module's behaviour to its spec, and to where its weights are among its parameters.
 
-Names and configs are not consulted: what counts is what the module does.
+Names and configs decide nothing: what counts is what the module does.
 """
 
 from collections.abc import Iterator, Sequence
@@ -31,6 +31,7 @@ from blockforge.spec.base import under
 _POINTS = 2**14  # hidden values in a trial
 # From 64 rows on, mlx-lm sorts them by expert, and its layers no longer see the input as it came.
 _MOST_TOKENS = 30
+_UNMERGED = "it has LoRA layers; merge them first, as PEFT's merge_and_unload() does"
 
 
 class Identified(NamedTuple):
@@ -62,6 +63,8 @@ def identify(
             found = _dense(bench, in_training, dtype)
         require_independent_tokens(bench)
     except (NotExpressible, SpecError) as error:
+        if any(".lora_A." in name for name in subject.shapes):
+            raise NotExpressible(_UNMERGED) from None
         reasons = filter(None, [str(error), _leftovers(bench)])
         raise NotExpressible("; ".join(dict.fromkeys(reasons))) from None
     if reason := _leftovers(bench):

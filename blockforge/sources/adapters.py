@@ -1,5 +1,6 @@
 """Which of a folder's files are an adapter's."""
 
+import os
 from typing import Any
 
 from blockforge.errors import BlockforgeError, listed
@@ -41,6 +42,21 @@ def adapter_config(folder: Folder, name: str = ADAPTER_CONFIG) -> ModelConfig | 
     return ModelConfig(folder.label_of(name), read_json(folder.fetch(name)))
 
 
+def named_adapters_advice(folder: Folder) -> str:
+    """To end a message: PEFT saves each adapter that is not named `default` in a subfolder."""
+    end = f"/{ADAPTER_CONFIG}"
+    if folder.is_remote:  # its names include those in subfolders
+        found = [name.removesuffix(end) for name in folder.names if name.endswith(end)]
+    else:
+        found = [name for name in folder.names if os.path.exists(folder.fetch(name + end))]
+    if not found:
+        return ""
+    return (
+        f"; there are adapters in its subfolders ({listed(sorted(found))}), so name one, "
+        f"as in {folder.label_of(min(found))}"
+    )
+
+
 def adapter_file(folder: Folder, chosen: str | None, config: ModelConfig | None) -> str | None:
     """The file with the adapter's tensors. None if there is a config alone."""
     if chosen:
@@ -57,6 +73,8 @@ def adapter_file(folder: Folder, chosen: str | None, config: ModelConfig | None)
     if config:
         return None
     files = sorted(name for name in folder.names if name.endswith(".safetensors"))
+    if all("/" in name for name in files) and (advice := named_adapters_advice(folder)):
+        raise BlockforgeError(f"{folder.label} has no {ADAPTER_CONFIG}{advice}")
     if len(files) > 1:
         raise BlockforgeError(
             f"{folder.label} has no {ADAPTER_CONFIG}, and several files ({listed(files)}); "

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
 from blockforge.errors import BlockforgeError, listed, shown
-from blockforge.sources.adapters import is_adapter_file
+from blockforge.sources.adapters import is_adapter_file, named_adapters_advice
 from blockforge.sources.folders import Folder, ModelSource, find_folder
 from blockforge.sources.headers import CONVERT_PICKLE, Entry, Header, LocalHeader
 from blockforge.sources.model_config import (
@@ -241,4 +241,5 @@ def _no_weights(folder: Folder) -> BlockforgeError:
             f"{folder.label} has no safetensors file, only the pickle {listed(pickles)}. "
             f"{CONVERT_PICKLE}{folder.why_incomplete}"
         )
-    return BlockforgeError(f"{folder.label} has no .safetensors file{folder.why_incomplete}")
+    why = named_adapters_advice(folder) + folder.why_incomplete
+    return BlockforgeError(f"{folder.label} has no .safetensors file{why}")

@@ -84,7 +84,7 @@ def _blocks_of_checkpoint(model: UpstreamModel, residual: bool, dtype: Any) -> "
         try:
             spec = model.spec_of(layer, residual)
         except BlockforgeError as error:
-            prefixes = model.prefixes_of(layer) or [next(layer.locations()).prefix]
+            prefixes = model.prefixes_of(layer) or [model.likeliest_prefix(layer)]
             refused[max(prefixes, key=lambda prefix: prefix in model.ffn_prefixes)] = str(error)
         else:
             prefix = model.prefix_of(layer, spec)

@@ -248,3 +248,23 @@ def test_the_sum_is_rounded_once(base, adapter, dtype):
     assert_same(exact, model.model.layers[0].mlp)
     rounded = {key: one.astype(getattr(mx, dtype)) for key, one in exact.weights().items()}
     assert bits(bf.from_pretrained(base, adapter=adapter)) == bits(rounded)
+
+
+def test_a_live_model_is_refused_with_the_advice_to_merge(base, adapter):
+    model = base_model(base)
+    wrapped = train(model, adapter)
+    with pytest.raises(bf.BlockforgeError, match=r"LoRA.*merge_and_unload"):
+        bf.from_torch(model.model.layers[0].mlp)
+    with pytest.raises(bf.BlockforgeError, match=r"LoRA.*merge_and_unload"):
+        bf.load_blocks(wrapped)["base_model.model.model.layers.0.mlp"]
+    assert_same(
+        bf.from_torch(wrapped.merge_and_unload().model.layers[0].mlp), model.model.layers[0].mlp
+    )
+
+
+def test_the_error_points_to_the_subfolder_of_a_named_adapter(base, adapter):
+    train(base_model(base), adapter / "chat")
+    with pytest.raises(bf.BlockforgeError, match=r"name one, as in .*adapter/chat$"):
+        bf.from_pretrained(base, adapter=adapter)
+    with pytest.raises(bf.BlockforgeError, match=r"name one, as in .*adapter/chat$"):
+        bf.from_pretrained(adapter)

@@ -295,3 +295,9 @@ def test_each_rank_loads_its_share(tmp_path):
         with np.load(rank) as result:
             assert result["scales"].shape == (INNER // 2, DIM // 32)
             assert np.abs(result["y"] - expected).max() <= 1e-5 * np.abs(expected).max()
+
+
+def test_an_absent_layer_is_named_as_the_others_are(tmp_path):
+    path = write_gguf(tmp_path / "model.gguf", "llama", metadata_for(layers=2), layer_tensors())
+    with pytest.raises(bf.BlockforgeError, match=r"under the prefix 'blk\.1'"):
+        bf.from_pretrained(path, layer=1)
