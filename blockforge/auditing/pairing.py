@@ -7,12 +7,11 @@ from typing import NamedTuple
 from blockforge.auditing.comparing import compare
 from blockforge.auditing.contents import Contents
 from blockforge.auditing.fingerprints import fingerprints, likeness, weights_by_holder
-from blockforge.auditing.places import numbers_in, stack_of
 from blockforge.auditing.report import Row
 from blockforge.auditing.sides import ListedFFN
 from blockforge.backend import nn
 from blockforge.errors import BlockforgeError
-from blockforge.layouts.names import parent_of
+from blockforge.layouts.names import numbers_in, parent_of, stack_of
 from blockforge.verification.capture import Floats
 
 _TIE = 1e-6

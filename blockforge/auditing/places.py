@@ -3,21 +3,12 @@
 A port may name, split and merge its lists of layers as it likes, so long as each keeps its order.
 """
 
-import re
 from collections import ChainMap, defaultdict
 from collections.abc import Callable, Mapping
 from itertools import cycle, permutations
 from typing import Any
 
-_NUMBER = re.compile(r"[0-9]+")
-
-
-def stack_of(path: str) -> str:
-    return _NUMBER.sub("*", path)
-
-
-def numbers_in(path: str) -> tuple[int, ...]:
-    return tuple(map(int, _NUMBER.findall(path)))
+from blockforge.layouts.names import numbers_in, stack_of
 
 
 def misplaced(

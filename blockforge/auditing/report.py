@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from blockforge.auditing.places import numbers_in, stack_of
 from blockforge.errors import printable
+from blockforge.layouts.names import numbers_in, stack_of
 from blockforge.verification.report import rounded
 
 Status = Literal["same", "differs", "missing", "unchecked"]

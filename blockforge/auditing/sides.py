@@ -1,7 +1,6 @@
 """The FFNs of a port or of upstream, each read only when it is needed."""
 
 import os
-from collections import Counter
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,8 +8,14 @@ from typing import Any, NamedTuple
 from blockforge.auditing.contents import Contents
 from blockforge.errors import BlockforgeError
 from blockforge.identify.blocks import block_of
-from blockforge.identify.finding import INLINE, FoundFFN, called_layers, find_ffns, is_torch_module
-from blockforge.layouts.names import parent_of
+from blockforge.identify.finding import (
+    INLINE,
+    FoundFFN,
+    called_layers,
+    find_ffns,
+    is_torch_module,
+    with_distinct_paths,
+)
 from blockforge.nn.block import Block
 from blockforge.upstream.blocks import load_blocks
 
@@ -53,25 +58,21 @@ def turns_of(ffns: list[ListedFFN], model: Any, run: Run | None) -> dict[str, in
 
 
 def _listed(model: Any, ffns: list[FoundFFN], run: Run | None, run_name: str) -> list[ListedFFN]:
-    listed, counts = [], Counter(found.path for found in ffns)
-    for found in ffns:
+    listed = []
+    for found in with_distinct_paths(ffns):
         if found.reason == INLINE:
             advice = f"{run_name} does not reach it" if run else f"pass {run_name}="
             found = found._replace(reason=f"it is written inline in its layer; {advice}")
-        tensors = found.identified.tensors.values() if found.identified else ()
-        layers = tuple(parent_of(name) for one in tensors for name in one.names)
-        # Those that are inline in one layer go by their first projections.
-        path = layers[0] if layers and counts[found.path] > 1 else found.path
-        listed.append(ListedFFN(path, partial(_read_found, found, model), layers))
+        layers = found.identified.layer_paths() if found.identified else ()
+        listed.append(ListedFFN(found.path, partial(_read_found, found, model), layers))
     return listed
 
 
 def _read_found(found: FoundFFN, model: Any) -> Contents:
     if found.identified is None:
         raise BlockforgeError(found.reason)
-    block = block_of(found.identified, model)
     # The other model may have the norm and the skip connection outside the module.
-    return Contents.of(block["ffn"] if block.spec.norm_names else block)
+    return Contents.of(block_of(found.identified.without_norms(), model))
 
 
 def _read_block(blocks: Mapping[str, Any], path: str) -> Contents:

@@ -12,12 +12,12 @@ from rich.progress import Progress
 
 from blockforge.auditing.comparing import output_error
 from blockforge.auditing.pairing import Pairing
-from blockforge.auditing.places import misplaced, stack_of
+from blockforge.auditing.places import misplaced
 from blockforge.auditing.report import AuditReport, Row
 from blockforge.auditing.sides import ListedFFN, Run, ffns_of_port, ffns_of_upstream, turns_of
 from blockforge.backend import nn
 from blockforge.errors import BlockforgeError, listed, shown
-from blockforge.layouts.names import parent_of
+from blockforge.layouts.names import parent_of, stack_of
 
 # pytest cuts a failed assert's value to one short line, but shows in full what was logged.
 _LOG = logging.getLogger("blockforge.audit")

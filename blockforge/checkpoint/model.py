@@ -15,7 +15,7 @@ from blockforge.layouts.catalog import float_ffn
 from blockforge.layouts.location import best_locations
 from blockforge.layouts.names import TensorNames, paths_to
 from blockforge.layouts.prefixes import ffn_prefixes, wrapper_prefixes
-from blockforge.sources.adapters import named_adapters_advice
+from blockforge.sources.adapter_files import named_adapters_advice
 from blockforge.sources.model_config import ModelConfig
 from blockforge.sources.tensors import Tensors
 from blockforge.spec import ResidualSpec, Spec

@@ -1,6 +1,5 @@
 """`validate --checkpoint`: whether specs fit a checkpoint, from its headers and config alone."""
 
-import re
 from collections.abc import Sequence
 
 from blockforge.checkpoint.agreement import CONFIG_RULE, disagreements
@@ -8,6 +7,7 @@ from blockforge.checkpoint.mismatches import LAYOUT_RULE, CheckpointError
 from blockforge.checkpoint.model import OpenModel
 from blockforge.checkpoint.plan import plan_block
 from blockforge.errors import Problem, SpecError, listed
+from blockforge.layouts.names import stack_of
 from blockforge.spec import Spec
 
 
@@ -29,10 +29,10 @@ def checkpoint_problems(
 
 
 def _summary(result: dict[str, list[Problem]], unfitted: list[str]) -> list[Problem]:
-    stacks = {_stack_of(at) for at, problems in result.items() if not problems}
+    stacks = {stack_of(at) for at, problems in result.items() if not problems}
     if not stacks:
         return min(result.values(), key=_distance)
-    odd = [at for at in unfitted if _stack_of(at) in stacks and result[at][0].rule != LAYOUT_RULE]
+    odd = [at for at in unfitted if stack_of(at) in stacks and result[at][0].rule != LAYOUT_RULE]
     if not odd:
         return []
     others = f"; nor does it fit {listed(odd[1:])}" if odd[1:] else ""
@@ -44,10 +44,6 @@ def _distance(problems: list[Problem]) -> tuple[bool, bool, int]:
     """How far a spec is from an FFN. The nearest is the one that it was most likely meant for."""
     rule = problems[0].rule if problems else CONFIG_RULE
     return rule == LAYOUT_RULE, rule != CONFIG_RULE, len(problems)
-
-
-def _stack_of(prefix: str) -> str:
-    return re.sub(r"[0-9]+", "N", prefix)
 
 
 def _problems_at(model: OpenModel, spec: Spec, prefix: str, layout: str | None) -> list[Problem]:

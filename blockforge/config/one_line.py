@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from blockforge.config.syntax import read_yaml
+from blockforge.config.syntax import yaml_documents
 from blockforge.config.tree import MapNode, Unreadable
 from blockforge.errors import KeyPath, Problem, SpecError, invalid, shown
 
@@ -26,7 +26,7 @@ def read_one_line_spec(text: str) -> dict[str, Any]:
     # Text with a field on each line is YAML as it stands. The line break ends any comment.
     is_yaml = body.startswith("{") or re.search(r"[^,\s]\s*?\n", body)
     try:
-        documents = read_yaml(body if is_yaml else f"{{{body}\n}}")
+        documents = yaml_documents(body if is_yaml else f"{{{body}\n}}")
     except Unreadable as error:
         raise invalid(error.rule, f"in {shown(text)}: {error}") from None
     if len(documents) != 1 or not isinstance(documents[0], MapNode):

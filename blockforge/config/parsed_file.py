@@ -7,7 +7,7 @@ from array import array
 from bisect import bisect_right
 
 from blockforge.config.diagnostics import ConfigError, Diagnostic
-from blockforge.config.syntax import read_json, read_yaml
+from blockforge.config.syntax import json_documents, yaml_documents
 from blockforge.config.tree import ListNode, Span, Unreadable, span_at
 from blockforge.errors import Problem
 
@@ -45,7 +45,9 @@ class ParsedFile:
                 data = stream.read(2**16)
                 data += stream.read(MAX_FILE_BYTES) if len(data) == 2**16 else b""
             self._decode(data)
-            self.documents = (read_json if file.lower().endswith(".json") else read_yaml)(self.text)
+            self.documents = (json_documents if file.lower().endswith(".json") else yaml_documents)(
+                self.text
+            )
         except OSError as error:
             problem = Problem((), "unreadable", error.strerror or str(error))
             raise ConfigError(self.diagnostic(problem)) from None

@@ -28,7 +28,7 @@ _FALSE_SPACES = "\xa0\u2002\u2003\u2007\u2009\u200b\u202f\u3000\ufeff"
 _JSON_TOKEN = re.compile(r'"(?:[^"\\]|\\.?)*+"?|[\[\]{}]|[^\s,:"\[\]{}]+', re.DOTALL)
 
 
-def read_yaml(text: str) -> ListNode:
+def yaml_documents(text: str) -> ListNode:
     if control := yaml.reader.Reader.NON_PRINTABLE.search(text):
         message = f"YAML allows no character {shown(control[0])}; is this a text file?"
         raise Unreadable("syntax", message, control.start())
@@ -119,7 +119,7 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> Unreadable:
     return Unreadable("syntax", message, offset)
 
 
-def read_json(text: str) -> ListNode:
+def json_documents(text: str) -> ListNode:
     """Build the tree within the limits first, then let the json module check the syntax."""
     refuse_too_many(text, _JSON_TOKEN.finditer(text))
     tree = TreeBuilder(merges=False)

@@ -1,11 +1,10 @@
 """Choosing one layer of a model's config."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from numbers import Integral
-from typing import Any, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 from blockforge.errors import BlockforgeError, shown
-from blockforge.families.layers import ModelLayer, layers_of
 from blockforge.layouts.location import Location
 from blockforge.spec import ResidualSpec, Spec
 
@@ -27,16 +26,6 @@ class Layer(Protocol):
 
 
 AnyLayer = TypeVar("AnyLayer", bound=Layer)
-
-
-def choose_layer(
-    config: Mapping[str, Any],
-    layer: int | None = None,
-    stack: str | None = None,
-    residual: bool = False,
-) -> ModelLayer:
-    """One layer of a family in the table."""
-    return choose_among(layers_of(config, stack), layer, residual)
 
 
 def choose_among(layers: Sequence[AnyLayer], number: int | None, residual: bool) -> AnyLayer:

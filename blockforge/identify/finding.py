@@ -2,6 +2,7 @@
 
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import pairwise, permutations
 from typing import Any, NamedTuple
@@ -81,6 +82,17 @@ def find_ffns(
         inline |= _watch(view, run, taken, everywhere)
     order = {path: index for index, path in enumerate(_paths(view, "", model))}
     return sorted([*found, *inline.values()], key=lambda one: order.get(one.path, len(order)))
+
+
+def with_distinct_paths(ffns: list[FoundFFN]) -> list[FoundFFN]:
+    """Those that are inline in one layer go by their first projections."""
+    counts = Counter(one.path for one in ffns)
+    return [
+        one._replace(path=one.identified.layer_paths()[0])
+        if one.identified and counts[one.path] > 1
+        else one
+        for one in ffns
+    ]
 
 
 def called_layers(model: Any, run: Callable[[], Any]) -> list[str]:

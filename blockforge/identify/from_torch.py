@@ -9,7 +9,7 @@ from blockforge.errors import BlockforgeError, listed
 from blockforge.identify.blocks import block_of
 from blockforge.identify.finding import is_torch_module
 from blockforge.identify.identifying import identify
-from blockforge.identify.norms import TOLERANCE, Rows, as_rows
+from blockforge.identify.norms import TOLERANCE, Rows, as_float64
 from blockforge.identify.trials import NotExpressible
 from blockforge.nn import routing
 from blockforge.nn.block import Block
@@ -84,7 +84,7 @@ def _run_module(module: Any, dim: int) -> tuple[mx.array, Rows]:
         result = call(twin, to_torch(inputs))
     except NotExpressible:  # it takes no batch axis
         result = call(twin, to_torch(inputs.flatten(0, 1)))
-    return inputs[0], as_rows(to_mlx(result)).reshape(1 + _NUDGES, len(x), -1)
+    return inputs[0], as_float64(to_mlx(result)).reshape(1 + _NUDGES, len(x), -1)
 
 
 def _prove(block: Block, x: mx.array, results: Rows) -> None:
@@ -93,7 +93,7 @@ def _prove(block: Block, x: mx.array, results: Rows) -> None:
     theirs, *others = results
     # A saturated activation or a softmax magnifies the rounding of a huge input.
     noise = np.abs(np.stack(others) - theirs).max(axis=(0, -1))
-    errors, sizes = np.abs(as_rows(block(x)) - theirs).max(axis=-1), np.abs(theirs).max(axis=-1)
+    errors, sizes = np.abs(as_float64(block(x)) - theirs).max(axis=-1), np.abs(theirs).max(axis=-1)
     is_right = errors <= TOLERANCE * sizes + 8 * noise
     if not (is_right | _is_tied(block, x)).all() or is_right.mean() < 1 / 3:
         relative = np.where(is_right, 0, errors / (sizes + 1e-30))

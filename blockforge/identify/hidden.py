@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, cast
 
 from blockforge.activations import ACTIVATIONS
 from blockforge.backend import mx
-from blockforge.identify.norms import FoundNorm, as_rows, find_norm, rows_agree
+from blockforge.identify.norms import FoundNorm, as_float64, find_norm, rows_agree
 from blockforge.identify.trials import (
     SCALED_TOKENS,
     Bench,
@@ -62,7 +62,7 @@ class Wiring(NamedTuple):
         if branches[0].shape != theirs.shape:
             return False
         if self.norm:
-            return rows_agree(self.norm(as_rows(self.step(mx, *branches))), as_rows(theirs))
+            return rows_agree(self.norm(as_float64(self.step(mx, *branches))), as_float64(theirs))
         theirs, *branches = (array.flatten()[:most] for array in (theirs, *branches))
         ours = self.step(mx, *branches)
         if ours.dtype != theirs.dtype:
@@ -167,9 +167,9 @@ def _candidates(bench: Bench, inputs: Sequence[Matrix], output: Matrix) -> Itera
     if output.experts:
         return
     calls = bench.run(SCALED_TOKENS, scaled_values()).calls
-    vectors, theirs = bench.vectors_like((output.inputs,)), as_rows(calls[output].x)
+    vectors, theirs = bench.vectors_like((output.inputs,)), as_float64(calls[output].x)
     for wiring in plain:
-        if norm := find_norm(as_rows(wiring.step(mx, *wiring.branches(calls))), theirs, vectors):
+        if norm := find_norm(as_float64(wiring.step(mx, *wiring.branches(calls))), theirs, vectors):
             yield wiring._replace(norm=norm)
 
 

@@ -23,7 +23,7 @@ from blockforge.identify.trials import (
     scaled_values,
     varied_values,
 )
-from blockforge.layouts.names import joined
+from blockforge.layouts.names import joined, parent_of
 from blockforge.layouts.stored_tensor import StoredTensor
 from blockforge.spec import ResidualSpec, Spec
 from blockforge.spec.base import under
@@ -45,6 +45,17 @@ class Identified(NamedTuple):
             for key, one in self.tensors.items()
         }
         return Identified(self.spec, tensors)
+
+    def without_norms(self) -> "Identified":
+        """The FFN inside a residual block. Any other is as it is."""
+        if not isinstance(self.spec, ResidualSpec):
+            return self
+        of_ffn = (key for key in self.tensors if key.startswith("ffn."))
+        return Identified(self.spec.ffn, {k.removeprefix("ffn."): self.tensors[k] for k in of_ffn})
+
+    def layer_paths(self) -> tuple[str, ...]:
+        """The modules that hold its tensors, starting with its first projection."""
+        return tuple(parent_of(name) for one in self.tensors.values() for name in one.names)
 
 
 def identify(

@@ -24,7 +24,7 @@ class FoundNorm(NamedTuple):
     gain: float  # what its result is multiplied by
 
     def __call__(self, x: Rows) -> Rows:
-        return as_rows(self.module(mx.array(x.astype(np.float32))))
+        return as_float64(self.module(mx.array(x.astype(np.float32))))
 
     def magnified(self, factor: float) -> "FoundNorm":
         """With its weight and bias so many times as large."""
@@ -41,7 +41,7 @@ class FoundNorm(NamedTuple):
         return {f"{path}.{key}": StoredTensor((name,)) for key, name in self.names.items()}
 
 
-def as_rows(array: mx.array) -> Rows:
+def as_float64(array: mx.array) -> Rows:
     return np.asarray(array.astype(mx.float32), np.float64)
 
 
@@ -85,8 +85,8 @@ def _fitted(
     x: Rows, y: Rows, fields: dict[str, Any], names: dict[str, str], vectors: Mapping[str, mx.array]
 ) -> FoundNorm | None:
     arrays = {key: vectors[name] for key, name in names.items()}
-    weight = as_rows(arrays["weight"]) + fields["offset"] if arrays else 1.0
-    bias = as_rows(arrays["bias"]) if "bias" in arrays else 0.0
+    weight = as_float64(arrays["weight"]) + fields["offset"] if arrays else 1.0
+    bias = as_float64(arrays["bias"]) if "bias" in arrays else 0.0
 
     def centred(rows: Rows) -> tuple[Rows, Rows]:
         rows = rows - rows.mean(axis=-1, keepdims=True) if fields["type"] == "layer" else rows

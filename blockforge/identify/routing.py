@@ -10,7 +10,7 @@ import numpy as np
 from blockforge.backend import mx
 from blockforge.errors import SpecError
 from blockforge.identify.hidden import Wiring
-from blockforge.identify.norms import TOLERANCE, Rows, as_rows, shortest
+from blockforge.identify.norms import TOLERANCE, Rows, as_float64, shortest
 from blockforge.identify.trials import (
     Bench,
     Matrix,
@@ -61,8 +61,8 @@ class _Observation(NamedTuple):
         )
         rows = np.take_along_axis(self.rows, np.asarray(experts).astype(int), axis=-1)
         # Among experts whose scores have all rounded to zero, the choice makes no difference.
-        rows = np.where((rows < 0) & (as_rows(weights) == 0), rows[:, :1], rows)
-        return None if (rows < 0).any() else (rows, as_rows(weights))
+        rows = np.where((rows < 0) & (as_float64(weights) == 0), rows[:, :1], rows)
+        return None if (rows < 0).any() else (rows, as_float64(weights))
 
     def scales_for(self, spec: MoESpec) -> Rows | None:
         """For each token, the `scale` that would make a spec without one fit best."""
@@ -81,7 +81,7 @@ class _Observation(NamedTuple):
         if not spec.renormalize or np.isclose(shares, 1, rtol=1e-3).mean() < 0.5:
             return None
         scores = routing.choose(spec.replace(renormalize=False, scale=1), self.logits, self.bias)[1]
-        sums = as_rows(scores).sum(axis=-1)
+        sums = as_float64(scores).sum(axis=-1)
         if not 0 < (measured := float(sums.min() * (1 / shares[sums.argmin()] - 1))) < 1:
             return None
         eps = shortest(measured, lambda e: self.fits(spec.replace(renormalize_eps=e), _COLUMNS))
@@ -204,12 +204,12 @@ def _observe(
     if parts.shared:
         result = trial.calls[parts.shared.output].result
         gate = mx.sigmoid(trial.calls[parts.shared_gate].result) if parts.shared_gate else 1
-        shared = as_rows(result * gate)
-    results = as_rows(trial.calls[parts.experts.output].result)
+        shared = as_float64(result * gate)
+    results = as_float64(trial.calls[parts.experts.output].result)
     if not results.shape[-1:] == trial.result.shape[-1:] == shared.shape[-1:]:
         raise NotExpressible(UNKNOWN_ROUTING)
     rows, factors = _rows_by_token(parts.experts, trial)
-    routed = as_rows(trial.result) - shared
+    routed = as_float64(trial.result) - shared
     return _Observation(trial, logits, bias, rows, factors, results, routed, np.abs(shared))
 
 
@@ -226,8 +226,8 @@ def _require_untouched_input(parts: Parts, trial: Trial) -> None:
 
 def _rows_by_token(experts: Wiring, trial: Trial) -> tuple[Any, Rows]:
     """Each row that an expert was given is a multiple of one token, or zero."""
-    call, x = trial.calls[experts.inputs[0]], as_rows(trial.x)
-    given, numbers = as_rows(call.x), np.asarray(call.experts).astype(int)
+    call, x = trial.calls[experts.inputs[0]], as_float64(trial.x)
+    given, numbers = as_float64(call.x), np.asarray(call.experts).astype(int)
     if given.shape[-1] != x.shape[-1]:
         raise NotExpressible("its experts work at another width than its input")
     lengths = np.square(x).sum(axis=-1)

@@ -11,7 +11,7 @@ from blockforge.identify.norms import (
     TOLERANCE,
     FoundNorm,
     Rows,
-    as_rows,
+    as_float64,
     find_norm,
     rows_agree,
     shortest,
@@ -42,7 +42,7 @@ class FoundScale(NamedTuple):
 
     @property
     def rows(self) -> Rows:
-        return as_rows(self.values).ravel()
+        return as_float64(self.values).ravel()
 
 
 class Skip(NamedTuple):
@@ -64,8 +64,8 @@ class Skip(NamedTuple):
         return [norm for norm in (self.before, self.after) if norm]
 
     def explains(self, wiring: Wiring, trial: Trial) -> bool:
-        x, y = as_rows(trial.x), as_rows(trial.result)
-        given, branch = (as_rows(a) for a in _around(wiring, trial))
+        x, y = as_float64(trial.x), as_float64(trial.result)
+        given, branch = (as_float64(a) for a in _around(wiring, trial))
         if not (rows_agree(self.before(x), given) if self.before else np.array_equal(x, given)):
             return False
         if self.after and self.placement == "post":
@@ -108,7 +108,7 @@ def find_skip(bench: Bench, wiring: Wiring) -> Skip:
     given, branch = _around(wiring, trial)
     before = None
     if not are_same(given, trial.x):
-        before = find_norm(as_rows(trial.x), as_rows(given), bench.vectors_like((bench.dim,)))
+        before = find_norm(as_float64(trial.x), as_float64(given), bench.vectors_like((bench.dim,)))
         if before is None:
             raise NotExpressible(CHANGED_INPUT)
         bench.explain(before.names.values())
@@ -149,7 +149,7 @@ def _skips(
     """Each placement, fitted to trials in which the input, or else the FFN's result, is zero."""
     vectors = bench.vectors_like((bench.dim,))
     trial = _with_zeros(bench, None)
-    branch, y = as_rows(_around(wiring, trial)[1]), as_rows(trial.result)
+    branch, y = as_float64(_around(wiring, trial)[1]), as_float64(trial.result)
     if layer_scale:
         vectors.pop(layer_scale.name, None)
         y = y / layer_scale.rows
@@ -160,7 +160,7 @@ def _skips(
     placement = "sandwich" if before else "output"
     on_branch = after and Skip(placement, after.gain, before, after, layer_scale)
     trial = _with_zeros(bench, wiring.output)
-    after = None if before else find_norm(as_rows(trial.x), as_rows(trial.result), vectors)
+    after = None if before else find_norm(as_float64(trial.x), as_float64(trial.result), vectors)
     return [on_branch, after and _post(bench, wiring, after, layer_scale)]
 
 
@@ -178,9 +178,9 @@ def _post(
 ) -> Skip | None:
     """Undoing the norm's weights leaves a multiple of `x + scale * branch`, plus a constant."""
     trial = bench.run(2, moderate_values())
-    x, branch, y = (as_rows(a)[0] for a in (trial.x, _around(wiring, trial)[1], trial.result))
+    x, branch, y = (as_float64(a)[0] for a in (trial.x, _around(wiring, trial)[1], trial.result))
     branch = branch * layer_scale.rows if layer_scale else branch
-    arrays = {key: as_rows(array) for key, array in norm.module.parameters().items()}
+    arrays = {key: as_float64(array) for key, array in norm.module.parameters().items()}
     normed: Rows = (y - arrays.get("bias", 0)) / (arrays.get("weight", 1) + norm.spec.offset)
     of_x, of_branch, _ = np.linalg.lstsq(np.stack([x, branch, np.ones_like(x)], 1), normed)[0]
     scale = shortest(

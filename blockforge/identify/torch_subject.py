@@ -46,7 +46,6 @@ def to_mlx(tensor: torch.Tensor) -> mx.array:
 
 
 def to_torch(array: mx.array) -> torch.Tensor:
-
     return torch.from_numpy(np.array(array.astype(mx.float32)))
 
 

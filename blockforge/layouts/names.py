@@ -1,9 +1,12 @@
 """The dotted names of tensors."""
 
+import re
 from bisect import bisect_left
 from collections.abc import Collection, Iterator
 from functools import cached_property
 from itertools import accumulate
+
+_NUMBER = re.compile(r"[0-9]+")
 
 
 def joined(prefix: str, name: str) -> str:
@@ -23,6 +26,15 @@ def parent_of(name: str) -> str:
 def paths_to(name: str) -> list[str]:
     """`a`, `a.b` and `a.b.c`, for `a.b.c`."""
     return list(accumulate(name.split("."), joined))
+
+
+def stack_of(path: str) -> str:
+    """`layers.*.mlp`, for `layers.3.mlp`."""
+    return _NUMBER.sub("*", path)
+
+
+def numbers_in(path: str) -> tuple[int, ...]:
+    return tuple(map(int, _NUMBER.findall(path)))
 
 
 class TensorNames(Collection[str]):

@@ -7,7 +7,7 @@ from pathlib import PurePosixPath
 from typing import TYPE_CHECKING
 
 from blockforge.errors import BlockforgeError, listed, shown
-from blockforge.sources.adapters import is_adapter_file, named_adapters_advice
+from blockforge.sources.adapter_files import is_adapter_file, named_adapters_advice
 from blockforge.sources.folders import Folder, ModelSource, find_folder
 from blockforge.sources.headers import CONVERT_PICKLE, Entry, Header, LocalHeader
 from blockforge.sources.model_config import (

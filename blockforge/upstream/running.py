@@ -1,7 +1,6 @@
 """Finding a PyTorch model's FFNs with no example input, by making one up where it is needed."""
 
 import inspect
-from collections import Counter
 from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
@@ -9,10 +8,8 @@ from unittest.mock import patch
 
 import torch
 
-from blockforge.identify.finding import ATTENTION, INLINE, FoundFFN, find_ffns
-from blockforge.identify.identifying import Identified
-from blockforge.layouts.names import parent_of, paths_to
-from blockforge.spec import ResidualSpec
+from blockforge.identify.finding import ATTENTION, INLINE, FoundFFN, find_ffns, with_distinct_paths
+from blockforge.layouts.names import paths_to
 from blockforge.upstream.quiet import quietly
 
 NO_RESIDUAL = (
@@ -30,13 +27,7 @@ def ffns_of(model: Any) -> list[FoundFFN]:
         if layers := [one.path for one in found if one.reason == INLINE]:
             found = find_ffns(model, lambda: run_layers(model, layers))
     ffns = [_as_bare_ffn(model, one) for one in found if not _is_lookalike(model, one)]
-    counts = Counter(one.path for one in ffns)
-    return [
-        one._replace(path=_first_projection(one.identified))
-        if one.identified and counts[one.path] > 1
-        else one
-        for one in ffns
-    ]
+    return with_distinct_paths(ffns)
 
 
 def _as_bare_ffn(model: Any, found: FoundFFN) -> FoundFFN:
@@ -46,13 +37,9 @@ def _as_bare_ffn(model: Any, found: FoundFFN) -> FoundFFN:
     if reason == INLINE:
         return FoundFFN(path, None, f"{subject} {_NO_RUN}")
     if identified and not (identified.spec.ffn_spec.type == "moe" and _has_capacity(module)):
-        return FoundFFN(path, _without_norms(identified))
+        return FoundFFN(path, identified.without_norms())
     reason = reason or "it drops the tokens that are beyond an expert's capacity"
     return FoundFFN(path, None, f"no spec expresses {subject}: {reason}")
-
-
-def _first_projection(found: Identified) -> str:
-    return parent_of(next(iter(found.tensors.values())).names[0])
 
 
 def _is_lookalike(model: Any, found: FoundFFN) -> bool:
@@ -68,13 +55,6 @@ def _is_lookalike(model: Any, found: FoundFFN) -> bool:
 def _has_capacity(mixture: Any) -> bool:
     """No trial has enough tokens to reach one."""
     return any("capacity" in name for module in mixture.modules() for name in vars(module))
-
-
-def _without_norms(found: Identified) -> Identified:
-    if not isinstance(found.spec, ResidualSpec):
-        return found
-    tensors = {k.removeprefix("ffn."): v for k, v in found.tensors.items() if k.startswith("ffn.")}
-    return Identified(found.spec.ffn, tensors)
 
 
 def run_layers(model: Any, paths: list[str]) -> None:

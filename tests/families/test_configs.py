@@ -7,11 +7,11 @@ import diffusers
 import numpy as np
 import pytest
 from checkpoint.support import write, write_json
+from families.support import choose_layer
 from transformers import CONFIG_MAPPING
 
 import blockforge as bf
 from blockforge.families.catalog import all_families
-from blockforge.families.choosing import choose_layer
 from blockforge.families.expressions import ConfigValues
 
 TEXT_FAMILIES = [

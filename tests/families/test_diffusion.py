@@ -16,12 +16,12 @@ from diffusers.models.condition_embedders.condition_embedder_ltx2 import LTX2Tra
 from diffusers.models.transformers.transformer_z_image import FeedForward as ZImageFeedForward
 from families import diffusion_cases as cases
 from families.diffusion_cases import DIM, EPS, Half, noise, observe
+from families.support import choose_layer
 from families.upstream import Seen, assert_computes, randomized
 from safetensors.torch import save_file
 from torch.nn.functional import rms_norm
 
 import blockforge as bf
-from blockforge.families.choosing import choose_layer
 from blockforge.upstream.running import ffns_of
 
 

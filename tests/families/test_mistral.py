@@ -8,11 +8,11 @@ import json
 import pytest
 import torch
 from families.cases import assert_matches
+from families.support import choose_layer
 from families.upstream import Seen, assert_computes, tiny_config, tiny_model
 from safetensors.torch import load_file, save_file
 
 import blockforge as bf
-from blockforge.families.choosing import choose_layer
 
 PARAMS = {"dim": 32, "n_layers": 2, "head_dim": 8, "hidden_dim": 48, "n_heads": 4, "n_kv_heads": 4}
 PARAMS |= {"norm_eps": 0.03, "vocab_size": 64, "rope_theta": 1e6}

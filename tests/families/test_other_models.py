@@ -5,9 +5,9 @@ import json
 import mlx.core as mx
 import numpy as np
 import pytest
+from families.support import choose_layer
 
 import blockforge as bf
-from blockforge.families.choosing import choose_layer
 from blockforge.families.layers import stacks_of
 
 

@@ -14,6 +14,7 @@ from families.cases import (
     assert_matches,
     config_for,
 )
+from families.support import choose_layer
 from families.upstream import (
     Seen,
     assert_computes,
@@ -30,7 +31,6 @@ from transformers.models.llama.modeling_llama import LlamaMLP
 
 import blockforge as bf
 from blockforge.families.catalog import all_families
-from blockforge.families.choosing import choose_layer
 
 META_NAMES = {
     "mlp.gate_proj": "feed_forward.w1",

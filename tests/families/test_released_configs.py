@@ -5,9 +5,9 @@ from operator import attrgetter
 import pytest
 from checkpoint.support import write_json
 from cli.support import cli
+from families.support import choose_layer
 
 import blockforge as bf
-from blockforge.families.choosing import choose_layer
 
 KOLORS = {"model_type": "chatglm", "architectures": ["ChatGLMModel"], "add_bias_linear": False}
 KOLORS |= {"auto_map": {"AutoModel": "modeling_chatglm.ChatGLMForConditionalGeneration"}}

@@ -1,11 +1,11 @@
 """The entries of the table, as data."""
 
 import pytest
+from families.support import choose_layer
 from pydantic import ValidationError
 
 from blockforge.families import catalog
 from blockforge.families.catalog import all_families, merged
-from blockforge.families.choosing import choose_layer
 from blockforge.families.entry_schema import FamilyEntry
 from blockforge.families.unread_fields import fields_read_by
 

@@ -7,7 +7,7 @@ from blockforge.errors import BlockforgeError, listed, shown
 from blockforge.formats.adapters.fitting import model_type_of
 from blockforge.formats.adapters.lora import Lora, configure, find_loras
 from blockforge.formats.adapters.settings import Settings, read_settings
-from blockforge.sources.adapters import ADAPTER_CONFIG
+from blockforge.sources.adapter_files import ADAPTER_CONFIG
 from blockforge.sources.model_config import ModelConfig, parse_json
 from blockforge.sources.tensors import Tensors
 

@@ -5,7 +5,7 @@ import re
 from functools import cached_property
 
 from blockforge.errors import BlockforgeError, shown
-from blockforge.sources.adapters import (
+from blockforge.sources.adapter_files import (
     ADAPTER_CONFIG,
     adapter_config,
     adapter_file,

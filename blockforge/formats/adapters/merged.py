@@ -43,8 +43,8 @@ class Merged(View):
         seen = set()
         for name, (lora, *_) in self._loras.items():
             place = place_of(name)
-            if place.is_experts and is_packed(self.stored, name) and _stack_of(name) not in seen:
-                seen.add(_stack_of(name))
+            if place.is_experts and is_packed(self.stored, name) and _experts_key(name) not in seen:
+                seen.add(_experts_key(name))
                 for other, where in self._base.projections_beside(lora.target).items():
                     if where.role == place.role or other.endswith("_blocks"):
                         found[other] = lora
@@ -103,13 +103,13 @@ class Merged(View):
     def _count_experts(self, weight: Weight, lora: Lora) -> int:
         if weight.stack or place_of(weight.name).expert is None:
             return weight.stack[0] if weight.stack else 0
-        if (key := _stack_of(weight.name)) not in self._experts:
+        if (key := _experts_key(weight.name)) not in self._experts:
             places = self._base.projections_beside(lora.target).values()
             self._experts[key] = 1 + max(place.expert or 0 for place in places)
         return self._experts[key]
 
 
-def _stack_of(name: str) -> tuple[str, str]:
+def _experts_key(name: str) -> tuple[str, str]:
     """What is the same in the names of one projection's experts."""
     start, _, end = name.rpartition("experts.")
     return start, end.lstrip("0123456789")

@@ -21,7 +21,7 @@ from blockforge.formats.adapters.replacing import Replaced
 from blockforge.formats.adapters.settings import read_settings
 from blockforge.formats.adapters.wrappers import Unwrapped, wrapped_loras
 from blockforge.formats.view import Changes, View
-from blockforge.sources.adapters import adapter_config
+from blockforge.sources.adapter_files import adapter_config
 from blockforge.sources.folders import ModelSource
 from blockforge.sources.headers import Entry
 from blockforge.sources.model_config import ModelConfig

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
 
 from blockforge.errors import BlockforgeError, dotted, listed, shown
-from blockforge.sources.adapters import is_mlx_lms
+from blockforge.sources.adapter_files import is_mlx_lms
 from blockforge.sources.model_config import ModelConfig
 
 # PEFT's options that only steer training, or choose layers, which the tensors' names show.

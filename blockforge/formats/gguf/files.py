@@ -3,7 +3,7 @@
 import re
 
 from blockforge.errors import BlockforgeError, listed
-from blockforge.sources.adapters import is_adapter_file
+from blockforge.sources.adapter_files import is_adapter_file
 from blockforge.sources.folders import Folder
 
 _PART = re.compile(r"(.+)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
