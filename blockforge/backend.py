@@ -21,5 +21,5 @@ def dtype_name(dtype: mx.Dtype) -> str:
 
 
 def parameters_of(module: nn.Module) -> dict[str, mx.array]:
-    """A module's arrays by weight key."""
+    """A module's arrays by their dotted names."""
     return dict(tree_flatten(module.parameters()))

@@ -36,7 +36,7 @@ def load_weights(
     Args:
         block: The block to fill. It takes the checkpoint's dtype and quantization, unless it has
             its own.
-        source: A safetensors file, an index, a folder or a Hub id.
+        source: A safetensors or GGUF file, an index, a folder or a Hub id.
         prefix: Where the block lies, such as `model.layers.3.mlp`.
         layout: How the tensors are arranged. It is needed only where their names don't settle it.
         key_map: From the block's layers or weight keys to stored names, below the prefix or full.

@@ -39,7 +39,11 @@ def add_weights_arguments(parser: ArgumentParser, required: bool) -> None:
 
 def add_naming_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
-        "--prefix", default="", metavar="P", help="where the block is, such as model.layers.0.mlp"
+        "--prefix",
+        type=lambda text: text.rstrip("."),
+        default="",
+        metavar="P",
+        help="where the block is, such as model.layers.0.mlp",
     )
     parser.add_argument(
         "--layout", metavar="L", help="how tensors are stored, where their names don't settle it"

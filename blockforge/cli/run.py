@@ -168,7 +168,7 @@ def _plan(spec: Spec, args: Namespace) -> "Plan":
     from blockforge.formats.opening import open_tensors
 
     model = OpenModel(open_tensors(args.weights, args.adapter))
-    return plan_block(model, spec, args.prefix.rstrip("."), args.layout)
+    return plan_block(model, spec, args.prefix, args.layout)
 
 
 def _as_loaded(plan: "Plan") -> Spec:

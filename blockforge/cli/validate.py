@@ -130,7 +130,7 @@ def _checkpoint_check(args: Namespace) -> CheckpointCheck:
     from blockforge.formats.adapters.merging import NoFFNChangedWarning
     from blockforge.formats.opening import open_tensors
 
-    model, prefix = OpenModel(open_tensors(args.checkpoint, args.adapter)), args.prefix.rstrip(".")
+    model = OpenModel(open_tensors(args.checkpoint, args.adapter))
 
     def check(specs: Mapping[str, Spec]) -> Mapping[str, list[Problem]]:
         if not specs:
@@ -139,7 +139,7 @@ def _checkpoint_check(args: Namespace) -> CheckpointCheck:
         try:
             with warnings.catch_warnings(record=True) as caught:
                 warnings.simplefilter("always", NoFFNChangedWarning)
-                found = checkpoint_problems(distinct, model, prefix, args.layout)
+                found = checkpoint_problems(distinct, model, args.prefix, args.layout)
         except UsageError:
             raise
         except BlockforgeError as error:

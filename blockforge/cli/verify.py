@@ -55,7 +55,7 @@ def run(args: Namespace) -> int:
     model = OpenModel(open_tensors(args.weights, args.adapter))
 
     def planned(one: Spec) -> "Plan":
-        return plan_block(model, one, args.prefix.rstrip("."), args.layout)
+        return plan_block(model, one, args.prefix, args.layout)
 
     plan = planned(spec)
     unrounded = spec.replace(dtype="float32" if _is_rounded(plan) else None, quantization=None)

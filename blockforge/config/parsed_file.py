@@ -45,9 +45,8 @@ class ParsedFile:
                 data = stream.read(2**16)
                 data += stream.read(MAX_FILE_BYTES) if len(data) == 2**16 else b""
             self._decode(data)
-            self.documents = (json_documents if file.lower().endswith(".json") else yaml_documents)(
-                self.text
-            )
+            read = json_documents if file.lower().endswith(".json") else yaml_documents
+            self.documents = read(self.text)
         except OSError as error:
             problem = Problem((), "unreadable", error.strerror or str(error))
             raise ConfigError(self.diagnostic(problem)) from None

@@ -33,8 +33,8 @@ def load_blocks(
     needs the extra `[torch]`.
 
     Args:
-        source: A folder, a safetensors file with a config beside or inside it, or a Hub id. Or a
-            PyTorch model, whose module paths are then the keys.
+        source: A folder, a GGUF file, a safetensors file with a config beside or inside it, or a
+            Hub id. Or a PyTorch model, whose module paths are then the keys.
         residual: Whether each block has its layer's norm and skip connection.
         dtype: What to cast the weights to. By default they keep the checkpoint's.
         adapter: A PEFT or mlx-lm LoRA to merge into the weights: a folder or a Hub id.

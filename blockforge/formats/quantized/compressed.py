@@ -40,7 +40,7 @@ def _names(target: str, layer: str) -> bool:
         ) from None
 
 
-def block_of(scheme: Settings, rows: int, columns: int) -> tuple[int, int] | None:
+def scale_block_of(scheme: Settings, rows: int, columns: int) -> tuple[int, int] | None:
     """The rows and columns that share a scale. None if the scheme doesn't say."""
     size, strategy = scheme.get("group_size"), scheme.get("strategy")
     if strategy == "block":
@@ -100,7 +100,7 @@ def _fitting(
         if type(bits := scheme.get("num_bits", 8)) is not int or bits not in MODES["affine"].bits:
             raise weight.error("packed", f"has {shown(bits)} bits, which are not read")
         columns = words * 32 // bits
-        block = block_of(scheme, rows, columns) or (rows, columns)
+        block = scale_block_of(scheme, rows, columns) or (rows, columns)
         wanted.append((*stack, parts_needed(rows, block[0]), parts_needed(columns, block[1])))
         if found == wanted[-1] or (wanted[-1] == (1, 1) and found in ((), (1,))):
             return bits, columns, block, scheme

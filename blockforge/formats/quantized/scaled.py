@@ -9,7 +9,12 @@ from blockforge.formats.quantized.codes import (
     parts_needed,
     swapped,
 )
-from blockforge.formats.quantized.compressed import block_of, is_reordered, schemes_for, sizes_of
+from blockforge.formats.quantized.compressed import (
+    is_reordered,
+    scale_block_of,
+    schemes_for,
+    sizes_of,
+)
 from blockforge.sources.headers import FLOATS
 from blockforge.spec.base import Shape
 
@@ -92,7 +97,7 @@ def _byte_codes(weight: StoredWeight, role: str) -> Codes:
         )
     is_integer = number == "int8"
     schemes = schemes_for(weight, "int" if is_integer else "float")
-    stated = [block_of(scheme, *codes.shape[-2:]) for scheme in schemes]
+    stated = [scale_block_of(scheme, *codes.shape[-2:]) for scheme in schemes]
     stated.append(sizes_of(weight.settings.get("weight_block_size")))
     grid = _grid(codes.shape, scale.shape)
     if len(grid) == 3 and weight.settings.get("quant_method") == "fbgemm_fp8":
