@@ -6,6 +6,7 @@ A command must exit with 1 if the output shown has an error or a FAIL, and with 
 `sh` fences are those that can't run here, such as installing or using several machines.
 """
 
+import inspect
 import os
 import re
 import shutil
@@ -14,6 +15,8 @@ import sys
 from pathlib import Path
 
 import pytest
+
+import blockforge as bf
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -84,3 +87,14 @@ def test_links_within_the_project(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", t).lower().replace(" ", "-") for t in titles]
+
+
+def test_the_api_page_gives_each_function_its_signature():
+    page = (ROOT / "docs/api.md").read_text()
+    stated = dict(re.findall(r"`(\w+)\((.*?)\)`", page.partition("## Specs")[0]))
+    functions = {name for name in bf.__all__ if name.islower()}
+    assert functions <= stated.keys()
+    for name in functions:
+        parameters = inspect.signature(getattr(bf, name)).parameters.values()
+        bare = inspect.Signature([one.replace(annotation=one.empty) for one in parameters])
+        assert f"({stated[name]})" == str(bare).replace("'", '"').replace(", /", "")
