@@ -39,7 +39,7 @@ def from_pretrained(
         stack: Which run of layers, such as `decoder` or `vision`, for a model that has several.
         dtype: What to cast the weights to. By default they keep the checkpoint's.
         shard: Whether to split the block over the processes of `mx.distributed` while it loads.
-        adapter: A PEFT or mlx-lm LoRA to merge into the weights: a folder or a Hub id.
+        adapter: A PEFT, mlx-lm or diffusers LoRA to merge: a folder, a file or a Hub id.
         trust_remote_code: Whether to run the Python files that the config's `auto_map` names.
 
     Returns:

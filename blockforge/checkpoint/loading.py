@@ -41,7 +41,7 @@ def load_weights(
         layout: How the tensors are arranged. It is needed only where their names don't settle it.
         key_map: From the block's layers or weight keys to stored names, below the prefix or full.
             A stored name below the prefix that is mapped to None is no part of the block.
-        adapter: A PEFT or mlx-lm LoRA to merge into the weights: a folder or a Hub id.
+        adapter: A PEFT, mlx-lm or diffusers LoRA to merge: a folder, a file or a Hub id.
 
     Returns:
         The same block, in eval mode.

@@ -74,7 +74,7 @@ def sanitize(
             differ. Each `*` stands for one part, such as a layer's number.
         layout: How the tensors are arranged. It applies to the blocks that it can hold.
         key_map: From layers or weight keys to stored names, for the blocks that have those keys.
-        adapter: A PEFT or mlx-lm LoRA to merge into the weights: a folder or a Hub id.
+        adapter: A PEFT, mlx-lm or diffusers LoRA to merge: a folder, a file or a Hub id.
 
     Returns:
         A new dict, in which all other tensors are as they were, except that an adapter is merged

@@ -53,7 +53,7 @@ def add_naming_arguments(parser: ArgumentParser) -> None:
 
 def add_adapter_argument(parser: ArgumentParser, into: str) -> None:
     parser.add_argument(
-        "--adapter", metavar="A", help=f"a PEFT or mlx-lm LoRA to merge into {into}"
+        "--adapter", metavar="A", help=f"a PEFT, mlx-lm or diffusers LoRA to merge into {into}"
     )
 
 

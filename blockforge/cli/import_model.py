@@ -23,7 +23,11 @@ blockforge import openai/clip-vit-base-patch32 --stack vision"""
 
 def add_arguments(parser: ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", metavar="MODEL", help="a config.json, Meta's params.json, a folder or a Hub id")
+    add(
+        "model",
+        metavar="MODEL",
+        help="a config.json or params.json, a GGUF file, a folder or a Hub id",
+    )
     add("--all", action="store_true", help="each distinct FFN, with its layers, prefix and layout")
     add("--layer", type=int, metavar="N", help="counted from 0; needed where the layers differ")
     add("--stack", metavar="S", help="encoder, decoder, text, vision, audio, or another")

@@ -37,7 +37,7 @@ def load_blocks(
             Hub id. Or a PyTorch model, whose module paths are then the keys.
         residual: Whether each block has its layer's norm and skip connection.
         dtype: What to cast the weights to. By default they keep the checkpoint's.
-        adapter: A PEFT or mlx-lm LoRA to merge into the weights: a folder or a Hub id.
+        adapter: A PEFT, mlx-lm or diffusers LoRA to merge: a folder, a file or a Hub id.
         trust_remote_code: Whether to run the Python files that the config's `auto_map` names.
 
     Returns:

@@ -13,11 +13,11 @@ from blockforge.layouts.names import paths_to
 from blockforge.layouts.stored_tensor import EXPERT, StoredTensor
 from blockforge.spec import Spec
 
-Tensors = Mapping[str, StoredTensor]
+StoredTensors = Mapping[str, StoredTensor]
 
 
 def location_of(
-    model: OpenModel, spec: Spec, tensors: Tensors, prefix: str, upstreams: Collection[str]
+    model: OpenModel, spec: Spec, tensors: StoredTensors, prefix: str, upstreams: Collection[str]
 ) -> Location:
     """The location with the shortest key map. It is the one that `load_weights` then finds.
 
@@ -46,7 +46,7 @@ def _length(spec: Spec, location: Location) -> tuple[bool, int, bool]:
     return not layout.holds(spec), count, (layout.name == OWN_LAYOUT) != bool(count)
 
 
-def _reads(spec: Spec, location: Location, tensors: Tensors) -> bool:
+def _reads(spec: Spec, location: Location, tensors: StoredTensors) -> bool:
     return all(_plain(location.stored_tensor(spec, k)) == _plain(tensors[k]) for k in tensors)
 
 
@@ -54,7 +54,7 @@ def _plain(tensor: StoredTensor | None) -> StoredTensor | None:
     return tensor._replace(axis=-2) if tensor and tensor.half is None else tensor
 
 
-def _with_names(spec: Spec, tensors: Tensors, prefix: str, layout: Layout) -> Location:
+def _with_names(spec: Spec, tensors: StoredTensors, prefix: str, layout: Layout) -> Location:
     """A layout, renamed where need be: by whole layers, so that any scales are found too."""
     location = Location(prefix, layout)
     renamed: dict[str, str] = {}

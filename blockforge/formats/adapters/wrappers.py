@@ -13,12 +13,13 @@ from blockforge.sources.tensors import Encoding, Tensors
 if TYPE_CHECKING:
     from blockforge.backend import mx
 
+_BASE_LAYER = re.compile(r"\.base_layer(?=\.)")  # one for each wrapper, and wrappers may nest
 _TRAINED_COPY = re.compile(r"\.modules_to_save(\.(?!(weight|bias)$)[^.]+)?(?=\.)")
 
 
 def without_wrappers(name: str) -> str:
     """A tensor's name as it was before PEFT wrapped its module."""
-    return _TRAINED_COPY.sub("", name.replace(".base_layer.", ".").replace(".base_layer.", "."))
+    return _TRAINED_COPY.sub("", _BASE_LAYER.sub("", name))
 
 
 def wrapped_loras(stored: Tensors) -> list[Lora]:
