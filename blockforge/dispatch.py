@@ -108,6 +108,11 @@ def run(
     return in_mlx(layers, x, experts)
 
 
+def is_too_small(layer: nn.Module, x: mx.array) -> bool:
+    """Whether a linear layer can skip `project`, whose questions would outlast the call itself."""
+    return x.size * len(layer["weight"]) < choice.FEWEST_PRODUCTS and _dry_run.get() is None
+
+
 def project(
     layer: nn.Module,
     x: mx.array,

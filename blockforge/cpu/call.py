@@ -14,6 +14,7 @@ from blockforge.cpu.kernels.operands import Layer, Matrix
 from blockforge.cpu.kernels.program import GradientProgram, Program, address_of, buffer, chunks
 from blockforge.cpu.kernels.vectors import BFLOAT16, FLOAT16, FLOAT32
 from blockforge.cpu.kernels.weights import Format
+from blockforge.cpu.layers import LORA_ARRAYS
 from blockforge.errors import BlockforgeError
 from blockforge.plain_mlx.assumptions import assumption
 from blockforge.plain_mlx.tracing import evaluate_keeping_graph, in_transform
@@ -67,6 +68,8 @@ def _misfit(
     shape, dtype = arrays["weight"]
     if len(shape) != 2 + signature.has_experts or shape[:-2] != stack:
         return _MISFIT
+    if any(0 in one for one, _ in arrays.values()):
+        return "one of a layer's arrays is empty"
     outputs, inputs = _matrix_shape(shape, packing)
     floats = {"bias": shape[:-1]} if packing else {"weight": shape, "bias": shape[:-1]}
     if "lora_a" in arrays:
@@ -107,10 +110,11 @@ class KernelCall:
             for index, packing in enumerate(signature.packings)
         ]
         layers = zip(self.shapes, signature.lora_scales, strict=True)
+        # A LoRA adds two arrays of its layer's width: the update, and the sum.
         widths = [outputs * (1 if scale is None else 3) for (outputs, _), scale in layers]
         self.result_width, self.total_width = self.shapes[-1][0], signature.width + sum(widths)
         # A LoRA's update is cast to the input's dtype.
-        dtypes = {dtype for (_, name), (_, dtype) in self.arrays.items() if name[:4] != "lora"}
+        dtypes = {kind for (_, name), (_, kind) in self.arrays.items() if name not in LORA_ARRAYS}
         self.result_dtype = (
             mx.float32
             if signature.formula.float32_result

@@ -29,7 +29,7 @@ def why_unknown(layer: Any) -> str | None:
     dropout = layer["dropout"]
     is_off = type(dropout) is nn.Dropout and (dropout._p_1 == 1 or not dropout.training)
     is_usual = is_off and isinstance(layer.scale, int | float)
-    return None if is_usual else "the kernels can't run a LoRA's dropout"
+    return None if is_usual else "a LoRA has dropout, or a scale that is no plain number"
 
 
 def linear_in(layer: nn.Module) -> nn.Module:
@@ -60,7 +60,7 @@ def _is_plain_lora(cls: type) -> bool:
     nn.Module.__init__(sample)
     sample.linear, sample.dropout, sample.scale = nn.Identity(), nn.Identity(), 7.0
     sample.lora_a, sample.lora_b = mx.array([[2.0, 3.0]]), mx.array([[5.0], [11.0]])
-    try:
+    try:  # distinct primes, so that no other formula gives this number
         return bool(sample(mx.array([[13.0]])).item() == 13 + 7 * 13 * (2 * 5 + 3 * 11))
     except Exception:  # another release may raise anything
         return False

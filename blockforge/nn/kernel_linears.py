@@ -14,7 +14,7 @@ Layer = TypeVar("Layer", bound=nn.Module)
 
 class KernelLinear(nn.Linear):
     def __call__(self, x: mx.array) -> mx.array:
-        return dispatch.project(self, x)
+        return super().__call__(x) if dispatch.is_too_small(self, x) else dispatch.project(self, x)
 
     def to_quantized(self, *arguments: Any, **settings: Any) -> Any:
         return on_kernels(super().to_quantized(*arguments, **settings))
@@ -22,13 +22,15 @@ class KernelLinear(nn.Linear):
 
 class KernelQuantizedLinear(nn.QuantizedLinear):
     def __call__(self, x: mx.array) -> mx.array:
-        return dispatch.project(self, x)
+        return super().__call__(x) if dispatch.is_too_small(self, x) else dispatch.project(self, x)
 
 
 class KernelEmbedding(nn.Embedding):
     """A model with tied weights uses it as its output head."""
 
     def as_linear(self, x: mx.array) -> mx.array:
+        if dispatch.is_too_small(self, x):
+            return super().as_linear(x)
         return dispatch.project(plain_copy(self, nn.Linear), x, reported_as=self)
 
     def to_quantized(self, *arguments: Any, **settings: Any) -> Any:
@@ -37,6 +39,8 @@ class KernelEmbedding(nn.Embedding):
 
 class KernelQuantizedEmbedding(nn.QuantizedEmbedding):
     def as_linear(self, x: mx.array) -> mx.array:
+        if dispatch.is_too_small(self, x):
+            return super().as_linear(x)
         return dispatch.project(plain_copy(self, nn.QuantizedLinear), x, reported_as=self)
 
 

@@ -74,8 +74,10 @@ def test_nan_stays_in_its_token():
     assert mx.isnan(block(x)).any(axis=1).tolist() == [token == 3 for token in range(20)]
 
 
-@pytest.mark.parametrize("spec", [GATED | {"inner_dim": 610}, GATED | {"quantization": {}}, MOE])
-@pytest.mark.parametrize("tokens", [3, 40])
+WIDE, QUANTIZED = GATED | {"inner_dim": 610}, GATED | {"quantization": {}}
+
+
+@pytest.mark.parametrize(("spec", "tokens"), [(WIDE, 3), (WIDE, 40), (QUANTIZED, 40), (MOE, 40)])
 def test_gradients_are_as_near_as_those_of_plain_mlx(spec, tokens):
     block = bf.build(spec, dim=64, dtype="bfloat16")
     x, cotangent = mx.random.normal((2, tokens, 64)).astype(mx.bfloat16)

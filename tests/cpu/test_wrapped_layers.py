@@ -108,6 +108,12 @@ def test_a_loras_scale_and_mode_are_read_on_each_call():
         assert_close(block(x), in_plain_mlx(block, x))
 
 
+def test_a_lora_of_rank_0_adds_nothing():
+    block, x = gated(), mx.ones((2, 32))
+    expected = block(x)
+    assert_close(wrapped(block, ["up_proj"], r=0)(x), expected)
+
+
 def test_a_float32_lora_leaves_a_16_bit_block_its_dtype():
     block, x = wrapped(gated(dtype="bfloat16")), mx.random.normal((20, 32)).astype(mx.bfloat16)
     y, (gradients, _) = results_and_gradients(block, x)

@@ -3,6 +3,7 @@
 import copy
 import json
 import pickle
+import sys
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -14,8 +15,10 @@ from nn.support import assert_close
 from patching.support import TOKENS, tiny_config
 
 import blockforge as bf
+from blockforge import dispatch
 from blockforge.backend import parameters_of
 from blockforge.cli import main
+from blockforge.cpu import choice
 
 X = mx.array(TOKENS)
 
@@ -95,8 +98,24 @@ def test_without_the_kernels_it_changes_nothing(monkeypatch):
     assert type(model.lm_head) is nn.Linear
 
 
-def test_the_command_trains_the_adapter_that_mlx_lm_does(kernels, tmp_path, monkeypatch, capsys):
-    from mlx_lm import lora
+def test_a_tiny_call_goes_straight_to_mlx(kernels, monkeypatch):
+    model, twin = models(tie_word_embeddings=True)
+    bf.patch(model, linears=True)
+    monkeypatch.setattr(choice, "FEWEST_PRODUCTS", 2**16)
+    assert bf.uses_kernels(model, X).parts["model.embed_tokens"] == choice.TOO_SMALL
+    monkeypatch.delattr(dispatch, "project")
+    assert_close(model(X), twin(X))
+    for one in (model, twin):
+        nn.quantize(one, 32)
+    assert_close(model(X), twin(X))
+
+
+TRAIN = "--model . --data . --train --iters 2 --batch-size 2 --num-layers 2 --optimizer sgd"
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    """The working folder, with a model and its data."""
     from tokenizers import Tokenizer, pre_tokenizers
     from tokenizers import models as tokenizer_models
     from transformers import PreTrainedTokenizerFast
@@ -109,12 +128,38 @@ def test_the_command_trains_the_adapter_that_mlx_lm_does(kernels, tmp_path, monk
     (tmp_path / "config.json").write_text(json.dumps(tiny_config("llama")))
     for name in ("train", "valid"):
         (tmp_path / f"{name}.jsonl").write_text('{"text": "a b c d b a c"}\n' * 2)
-    options = "--model . --data . --train --iters 2 --batch-size 2 --num-layers 2 --optimizer sgd"
-    options = [*options.split(), "--learning-rate", "0.01", "--adapter-path"]
+    return tmp_path
+
+
+def test_the_command_trains_the_adapter_that_mlx_lm_does(kernels, folder, monkeypatch, capsys):
+    from mlx_lm import lora
+
+    options = [*TRAIN.split(), "--learning-rate", "0.01", "--adapter-path"]
     assert main(["lora", *options, "ours"]) == 0
     assert "swapped 2 of 2 FFNs" in capsys.readouterr().err and kernels.backward
     monkeypatch.setattr("sys.argv", ["mlx_lm.lora", *options, "theirs"])
     lora.main()
     assert_close(*(mx.load(f"{name}/adapters.safetensors") for name in ("ours", "theirs")))
-    assert main(["lora", "--model", ".", "--data", "."]) == 1
-    assert "at least one of --train or --test" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "files", "status", "message"),
+    [
+        ("--model . --data .", {}, 1, "at least one of --train or --test"),
+        (f"{TRAIN} --nope", {}, 2, "unrecognized arguments: --nope"),
+        (f"{TRAIN} -c a.yaml", {"a.yaml": "a: ["}, 1, "could not read its --config file"),
+        (f"{TRAIN} -c a.yaml", {"a.yaml": ""}, 1, "could not read its --config file"),
+        (f"{TRAIN} -c a.yaml", {"a.yaml": "lora_parameters: {rank: 2}"}, 1, "key 'scale'"),
+        (TRAIN, {"config.json": "{}"}, 1, "could not load the model"),
+        (TRAIN, {"train.jsonl": ""}, 1, "could not read the data in '.'"),
+        (f"{TRAIN} --data typo", {}, 1, "could not fetch 'typo', which is no folder here"),
+        (f"{TRAIN} --resume-adapter-file no.safetensors", {}, 1, "no.safetensors"),
+    ],
+)
+def test_the_command_names_bad_input(folder, monkeypatch, capsys, options, files, status, message):
+    monkeypatch.setenv("BLOCKFORGE_KERNELS", "0")
+    monkeypatch.setitem(sys.modules, "datasets", None)  # so that nothing is fetched
+    for name, text in files.items():
+        (folder / name).write_text(text)
+    assert main(["lora", *options.split()]) == status
+    assert message in capsys.readouterr().err

@@ -63,7 +63,7 @@ class Program:
     most_tokens_as_rows = 8
 
     def __init__(self, in_bfloat16: bool = False) -> None:
-        """`in_bfloat16`, panels of tokens are rounded to that before they meet such weights."""
+        """With `in_bfloat16`, panels of tokens are rounded to bfloat16 for bfloat16 weights."""
         self.in_bfloat16 = in_bfloat16
         self.jobs = b""
         self.workspace_bytes = self._used = 0

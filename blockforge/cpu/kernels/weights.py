@@ -54,13 +54,13 @@ class Format(NamedTuple):
 
     @property
     def planes(self) -> int:
-        """The codes in one lane's word, or 0 if they don't fill one evenly."""
+        """How many codes one lane's word holds, or 0 if they don't fill one evenly."""
         word = 32 if self.mode == "affine" else 16
         return word // self.bits if self.bits in (1, 2, 4, 8) else 0
 
     @property
     def factor(self) -> float:
-        """What a small float lacks when its bits are read as a float16's."""
+        """How many times too small a small float comes out, when read as a float16."""
         return 2.0 ** (16 - 2 ** (_EXPONENT_BITS[self.mode] - 1)) if self.mode != "affine" else 1
 
 
@@ -162,7 +162,7 @@ def _words(b: Any, address: Any, size: int, word_size: int, word: Any) -> Any:
 
 
 def _small_floats(b: Any, tops: Any, bits: int, exponent_bits: int) -> Any:
-    """The small floats in the top bits of 16, less `Format.factor`.
+    """The small floats in the top bits of 16, divided by `Format.factor`.
 
     With its exponent at the low end of a float16's, even a subnormal one converts rightly.
     """
