@@ -52,7 +52,8 @@ def test_every_projection_and_the_head_run_on_the_kernels(kernels, is_tied, quan
     assert_close(model(X), twin(X))
     assert len(kernels.forward) == 2 * 5 + 1
     assert_close(parameters_of(model), parameters_of(twin), 0)
-    assert bf.uses_kernels(model, X) and "NoneType" not in bf.uses_kernels(model, X).parts
+    head, report = "model.embed_tokens" if is_tied else "lm_head", bf.uses_kernels(model, X)
+    assert report and report.parts[head] is None
 
 
 @pytest.mark.parametrize("is_lora", [False, True])
