@@ -30,7 +30,7 @@ class KernelEmbedding(nn.Embedding):
 
     def as_linear(self, x: mx.array) -> mx.array:
         if dispatch.is_too_small(self, x):
-            return super().as_linear(x)
+            return super().as_linear(x)  # type: ignore[no-any-return]
         return dispatch.project(plain_copy(self, nn.Linear), x, reported_as=self)
 
     def to_quantized(self, *arguments: Any, **settings: Any) -> Any:
@@ -40,7 +40,7 @@ class KernelEmbedding(nn.Embedding):
 class KernelQuantizedEmbedding(nn.QuantizedEmbedding):
     def as_linear(self, x: mx.array) -> mx.array:
         if dispatch.is_too_small(self, x):
-            return super().as_linear(x)
+            return super().as_linear(x)  # type: ignore[no-any-return]
         return dispatch.project(plain_copy(self, nn.QuantizedLinear), x, reported_as=self)
 
 
