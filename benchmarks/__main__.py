@@ -5,6 +5,7 @@ import argparse
 from benchmarks import (
     audit,
     dense,
+    extras,
     formats,
     interfaces,
     models,
@@ -29,6 +30,8 @@ SECTIONS = {
         dense.frozen_gradients,
         models.experts,
         dense.memory,
+        dense.llama_memory,
+        extras.extras,
         startup.validation,
         dense.tiny,
         startup.first_call,

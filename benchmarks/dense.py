@@ -112,3 +112,15 @@ def memory(_most_products):
         yield Row(
             f"peak memory, {what}", "mlx-arsenal", f"{target}x", measured, max(ratios) <= target
         )
+
+
+def llama_memory(_most_products):
+    """With gradients, on 4,096 tokens. MLX takes some minutes for each case."""
+    whole = Case("llama-3.2-1b", "bfloat16", 4096)
+    for case in (whole._replace(dtype="float32"), whole, whole._replace(lora=True)):
+        peaks = _compare(["mlx-lm"], contenders.gradient_working_bytes, case)
+        ours, theirs = peaks["blockforge"] / 2**20, peaks["mlx-lm"] / 2**20
+        measured = f"{ours / theirs:.2f}x ({ours:.0f} MiB beside {theirs:.0f})"
+        yield Row(
+            f"peak memory with gradients, {case}", "mlx-lm", "0.25x", measured, ours <= theirs / 4
+        )

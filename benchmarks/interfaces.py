@@ -4,6 +4,7 @@ import json
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import blockforge as bf
 from benchmarks.harness import Row, command_seconds, in_process_of, seconds_per_call
@@ -32,6 +33,34 @@ def _write_checkpoint(folder, dim, inner_dim, shards, tokens):
     return block, x
 
 
+def _calls_on_other_modules(block, x, y):
+    import mlx.nn as nn
+    from mlx_lm.models.llama import MLP
+    from transformers.models.llama.modeling_llama import LlamaMLP
+
+    sizes = {"hidden_size": block.spec.dim, "intermediate_size": block.spec.inner_dim}
+    config = SimpleNamespace(**sizes, mlp_bias=False, hidden_act="silu")
+    upstream, port = LlamaMLP(config), MLP(config).update(block.parameters())
+    return {
+        "`from_torch`": lambda: bf.from_torch(upstream),
+        "`verify`, mlx-lm's module": lambda: bf.verify(port, x, y),
+        "`audit`, one FFN": lambda: bf.audit(nn.Sequential(port), {"mlp": block}),
+        "`patch`, one FFN": lambda: bf.patch(nn.Sequential(port), linears=True),
+    }
+
+
+def _modulated_calls(block, x):
+    norm, names = {"type": "rms", "eps": 1e-6}, ["shift", "scale", "gate"]
+    spec = {"type": "residual", "ffn": block.spec.to_dict(), "norm": norm, "modulation": names}
+    modulated, (shift, scale, gate) = bf.build(spec), x[:3]
+    y = modulated(x, shift=shift, scale=scale, gate=gate)
+    return {
+        "`verify`, shift and scale swapped": lambda: bf.verify(
+            modulated, x, y, shift=scale, scale=shift, gate=gate
+        )
+    }
+
+
 def _measure(_library, size):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -49,6 +78,7 @@ def _measure(_library, size):
             "`verify`, gate and up swapped": lambda: bf.verify(swapped, x, y),
             "`verify`, nothing matches": lambda: bf.verify(block, x, x),
         }
+        calls |= _calls_on_other_modules(block, x, y) | _modulated_calls(block, x)
         spec, prefix = folder / "spec.json", ["--prefix", "model.layers.3.mlp"]
         commands = {
             "presets": [],
