@@ -25,6 +25,9 @@ _DTYPES = {mx.float32: FLOAT32, mx.bfloat16: BFLOAT16} | (
 _ROW_NUMBERS, _INPUT, _OUTPUT, _COTANGENT, _FIRST_WEIGHT = range(5)
 
 Key = tuple[int, str]  # a layer's position, and the name of one of its arrays
+Sums = tuple[
+    tuple[Key, mx.Dtype], ...
+]  # the arrays that get gradients, and those gradients' dtypes
 Packing = tuple[int, int, str]
 Shape = tuple[Any, ...]
 Array = tuple[Shape, mx.Dtype]
@@ -138,15 +141,22 @@ class KernelCall:
         trained: tuple[Key, ...],
     ) -> list[mx.array]:
         """The gradients of x and of the `trained` weights. The hidden values are computed again."""
-        sums = {key: _allocate(self.arrays[key][0], mx.float32) for key in trained}
+        # Chunks of tokens add to the sums one after another, which 16 bits would round each time.
+        is_one_chunk = len(chunks(x.size // self.signature.width, self.total_width)) == 1
+        dtypes = {key: self.arrays[key][1] if is_one_chunk else mx.float32 for key in trained}
+        sums = [_allocate(self.arrays[key][0], dtype) for key, dtype in dtypes.items()]
         x_gradient = _allocate(x.shape, x.dtype)
         rows = [x, x_gradient, cotangent.astype(self.result_dtype)]
-        self._run(trained, rows, [*weights, *sums.values()], experts)
-        return [x_gradient, *(total.astype(self.arrays[key][1]) for key, total in sums.items())]
+        self._run(tuple(dtypes.items()), rows, [*weights, *sums], experts)
+        for index, key in enumerate(trained):
+            if sums[index].dtype != (dtype := self.arrays[key][1]):
+                # A copy, as MLX's cast would hold the float32 sums of all of a model's layers.
+                sums[index] = mx.array(np.asarray(sums[index]).data, dtype)  # type: ignore[arg-type]
+        return [x_gradient, *sums]
 
     def _run(
         self,
-        trained: tuple[Key, ...] | None,
+        trained: Sums | None,
         by_row: list[mx.array],
         by_expert: Sequence[mx.array],
         experts: mx.array | None,
@@ -176,7 +186,7 @@ class KernelCall:
                 row_numbers = address_of(order) + 8 * (start + first)
                 self._program(count, trained).run([row_numbers, *tokens, *own])
 
-    def _record(self, count: int, trained: tuple[Key, ...] | None) -> Program:
+    def _record(self, count: int, trained: Sums | None) -> Program:
         signature = self.signature
         in_bfloat16 = HAS_BFLOAT16 and self.result_dtype == mx.bfloat16
         program = Program(in_bfloat16) if trained is None else GradientProgram(in_bfloat16)
@@ -197,14 +207,16 @@ class KernelCall:
             program.write(y, rows(_OUTPUT, *like_result))
         return program
 
-    def _layer(self, index: int, trained: tuple[Key, ...]) -> Layer:
-        keys = [*self.arrays, *((i, f"{name}_gradient") for i, name in trained)]
-        at = {name: buffer(_FIRST_WEIGHT + n) for n, (i, name) in enumerate(keys) if i == index}
+    def _layer(self, index: int, trained: Sums) -> Layer:
+        dtypes = {key: dtype for key, (_, dtype) in self.arrays.items()}
+        dtypes |= {(i, f"{name}_gradient"): dtype for (i, name), dtype in trained}
+        at = {name: buffer(_FIRST_WEIGHT + n) for n, (i, name) in enumerate(dtypes) if i == index}
         outputs, inputs = self.shapes[index]
 
         def floats(name: str, rows: int, columns: int) -> Matrix | None:
-            _, dtype = self.arrays.get((index, name), ((), mx.float32))
-            return Matrix(at[name], rows, columns, Format(_DTYPES[dtype])) if name in at else None
+            if name not in at:
+                return None
+            return Matrix(at[name], rows, columns, Format(_DTYPES[dtypes[index, name]]))
 
         def lora_layer(name: str) -> Layer:
             """mlx-lm stores it with the inputs first."""

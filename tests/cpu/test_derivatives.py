@@ -205,3 +205,15 @@ def test_transforms(name, frozen, kernels):
     kernels.is_strict = name != "vmap of cotangents"  # its gradient is asked for on placeholders
     assert_same_as_plain_mlx(transforms(block, mx.random.normal((9, 32)))[name])
     assert bool(kernels.backward) == (name in WITH_GRADIENT_KERNELS)
+
+
+@pytest.mark.parametrize(("tokens", "most"), [(20, 1.2), (300, 1.7)])
+def test_a_16_bit_model_does_not_hold_float32_gradients(tokens, most):
+    model = nn.Sequential(*(bf.build(GATED, dim=32, inner_dim=4096) for _ in range(6)))
+    model.set_dtype(mx.bfloat16)
+    x = mx.ones((tokens, 32), mx.bfloat16)
+    mx.eval(model.state, x)
+    size, before = sum(a.nbytes for _, a in tree_flatten(model.state)), mx.get_active_memory()
+    mx.reset_peak_memory()
+    mx.eval(nn.value_and_grad(model, lambda: model(x).sum())())
+    assert mx.get_peak_memory() - before < most * size
