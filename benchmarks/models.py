@@ -105,6 +105,7 @@ def _generation_seconds(library, _case):
         steps = generate_step(mx.array(prompt), model, max_tokens=GENERATED)
         return np.array([token for token, _ in steps])
 
+    generate()  # a long call is timed only once, and the first one compiles
     return seconds_per_call(generate)
 
 
@@ -139,6 +140,7 @@ def _lora_seconds(library, _case):
         mx.eval(loss, gradients)
         return np.array(loss.item())
 
+    mlx_step()  # a long call is timed only once, and the first one compiles
     return seconds_per_call(mlx_step)
 
 

@@ -31,7 +31,7 @@ from blockforge.cpu.kernels.vectors import (
 from blockforge.cpu.kernels.weights import ARRAYS, Format, Stored
 
 _BYTES = 4 * WIDTH
-_BYTES_AHEAD = 2048
+_BYTES_AHEAD = 512
 _TWO = types.UniTuple(INT, 2)
 
 
@@ -112,7 +112,7 @@ def _dot(
         tokens = tokens_at(b.add(x, b.mul(column, column.type(4))), x_step)
         starts = [b.add(row, column) for row in rows]
         fetch_after(starts, WIDTH)
-        weights = [stored.in_order(b, start) for start in starts]
+        weights = [stored.in_order(b, start)[0] for start in starts]
         pairs = [(one, token) for one in weights for token in tokens]
         return [add_product(b, old, *pair) for old, pair in zip(sums, pairs, strict=True)]
 

@@ -59,42 +59,49 @@ class Shape(NamedTuple):
         """The units in a row of the block, which is padded against cache conflicts."""
         return BLOCK_OUTPUTS if self.transposed else BLOCK_UNITS + WIDTH
 
+    def run(self, format: Format) -> int:
+        """The weights that are unpacked in one step, so that a group's scale is read once."""
+        return WIDTH if self.transposed else max(format.group_size, WIDTH)
+
 
 @instruction(types.void, CONSTANT, CONSTANT, INT, ARRAYS, INT, INT)
-def _unpack(b: Any, text: str, shape: str, to: Any, arrays: Any, at: Any, row: Any) -> None:
-    """WIDTH weights of a stored row. Transposed pairs take as many from the next, `row` further."""
-    stored = Stored.of(text, arrays)
-    _, in_pairs, transposed = json.loads(shape)
-    if not in_pairs:
-        units = stored.in_order(b, at)
-    elif transposed:
-        units = paired(b, stored.in_order(b, at), stored.in_order(b, b.add(at, row)))
-    elif stored.format == Format(BFLOAT16):
-        units = load_from(b, stored.address(b, at), ir.VectorType(I16, WIDTH))
-    else:
-        units = narrowed(b, stored.in_order(b, at), BFLOAT16)
-    store_to(b, to, units)
+def _unpack(b: Any, text: str, shape_text: str, to: Any, arrays: Any, at: Any, row: Any) -> None:
+    """A run of weights in a stored row. Transposed pairs take the next row's too, `row` further."""
+    stored, shape = Stored.of(text, arrays), Shape(*json.loads(shape_text))
+    vectors = stored.in_order(b, at, shape.run(stored.format))
+    if stored.format.bits and not shape.transposed:
+        prefetch(b, stored.address(b, moved(b, at, BLOCK_UNITS * (1 + shape.in_pairs))))
+    if shape.in_pairs and shape.transposed:
+        vectors = [paired(b, vectors[0], stored.in_order(b, b.add(at, row))[0])]
+    elif shape.in_pairs and stored.format == Format(BFLOAT16):
+        vectors = [load_from(b, stored.address(b, at), ir.VectorType(I16, WIDTH))]
+    elif shape.in_pairs:
+        vectors = [narrowed(b, vector, BFLOAT16) for vector in vectors]
+    for index, vector in enumerate(vectors):
+        store_to(b, moved(b, to, index * WIDTH * (2 if shape.in_pairs else 4)), vector)
 
 
-@instruction(types.void, CONSTANT, *[INT] * 7)
+@instruction(types.void, CONSTANT, CONSTANT, *[INT] * 6)
 def _add_tile(
-    b: Any, text: str, out: Any, x: Any, block: Any, units: Any, ahead: Any, row: Any, piece: Any
+    b: Any, text: str, bits: int, out: Any, x: Any, block: Any, units: Any, ahead: Any, row: Any
 ) -> None:
     """Add to the sums of one tile of outputs, for one panel of tokens.
 
     Meanwhile the next block is fetched from `ahead`, unless that is 0. Its stored rows are `row`
-    bytes apart, and each step asks for a `piece` of one.
+    bytes apart, with `bits` for each weight. Packed rows are so short that `_unpack` fetches them.
     """
     shape = Shape(*json.loads(text))
     vector, vector_bytes = ir.VectorType(F32, shape.lanes), 4 * shape.lanes
     per_output, per_unit = (4, 4 * shape.pitch) if shape.transposed else (4 * shape.pitch, 4)
     rows = BLOCK_UNITS if shape.transposed else 2 ** shape.tile.bit_length()
+    piece = rows * (1 + shape.in_pairs) * bits // 8
     add = add_pair_products if shape.in_pairs else add_product
 
     def add_unit(k: Any, sums: list[Any]) -> list[Any]:
-        with b.if_then(b.icmp_unsigned("!=", ahead, ahead.type(0))):
-            start = b.add(ahead, b.mul(b.urem(k, k.type(rows)), row))
-            prefetch(b, b.add(start, b.mul(b.udiv(k, k.type(rows)), piece)))
+        if bits > 8 or shape.transposed:
+            with b.if_then(b.icmp_unsigned("!=", ahead, ahead.type(0))):
+                start = b.add(ahead, b.mul(b.urem(k, k.type(rows)), row))
+                prefetch(b, b.add(start, b.mul(b.udiv(k, k.type(rows)), k.type(piece))))
         tokens = load_from(b, b.add(x, b.mul(k, k.type(vector_bytes))), vector)
         first, unit = b.add(block, b.mul(k, k.type(per_unit))), ir.VectorType(F32, 1)
         weights = (load_from(b, moved(b, first, n * per_output), unit) for n in range(shape.tile))
@@ -116,7 +123,7 @@ def panel_kernel(format: Format, shape: Shape) -> Any:
     per_unit, unit_dtype = (2, BFLOAT16) if in_pairs else (1, FLOAT32)
     block_depth = BLOCK_UNITS * per_unit
     block_units = pitch * (BLOCK_UNITS if transposed else BLOCK_OUTPUTS)
-    piece = 2 ** tile.bit_length() * per_unit * bits // 8
+    run = shape.run(format)
 
     def panel(job: Any, task: int) -> None:
         x, x_width, tokens, out, out_width = job[0], job[1], job[2], job[3], job[4]
@@ -139,7 +146,7 @@ def panel_kernel(format: Format, shape: Shape) -> Any:
             across, along = (per_unit, 1) if transposed else (1, per_unit)  # weights in a unit
             for r in range(rows // across):
                 start, whole = origin + r * across * stride, length // WIDTH * WIDTH
-                for c in range(0, whole, WIDTH):
+                for c in range(0, whole, run):
                     to = block + 4 * (r * pitch + c // along)
                     _unpack(text, shape_text, to, (weight, scales, offsets), start + c, stride)
                 for c in range(whole, length):  # only float weights have these
@@ -155,13 +162,13 @@ def panel_kernel(format: Format, shape: Shape) -> Any:
                         ahead = origin + block_depth + n * stride
                     _add_tile(
                         shape_text,
+                        bits,
                         out + 4 * lanes * (p * out_width + first + n),
                         xs,
                         block + 4 * n * (1 if transposed else pitch),
                         deep // per_unit,
                         weight + ahead * bits // 8 if p == 0 else 0,
                         across * stride * bits // 8,
-                        piece,
                     )
 
     return compiled(panel, (format, shape))

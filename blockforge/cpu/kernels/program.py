@@ -60,7 +60,7 @@ def chunks(rows: int, width: int) -> Sequence[tuple[int, int]]:
 class Program:
     """For inference: `elementwise` overwrites its first argument."""
 
-    most_tokens_as_rows = 8
+    most_tokens_as_rows = 6
 
     def __init__(self, in_bfloat16: bool = False) -> None:
         """With `in_bfloat16`, panels of tokens are rounded to bfloat16 for bfloat16 weights."""

@@ -82,16 +82,17 @@ class Stored(NamedTuple):
             self.weight, b.mul(eights, index.type(self.format.bits or self.format.scale_bytes))
         )
 
-    def in_order(self, b: Any, index: Any) -> Any:
-        """WIDTH consecutive weights."""
-        format, address = self.format, self.address(b, index)
+    def in_order(self, b: Any, index: Any, count: int = WIDTH) -> list[Any]:
+        """Consecutive weights, as vectors. More than one vector's must lie in one group."""
+        format = self.format
+        first = self.address(b, index)
+        addresses = [moved(b, first, at * format.weight_bits // 8) for at in range(0, count, WIDTH)]
         if not format.bits:
             kind = ir.VectorType(stored_type(format.dtype), WIDTH)
-            return widened(b, load_from(b, address, kind), format.dtype)
-        codes, (scales, offsets) = _codes(b, format, address), self.scales_for(b, index, 1)
-        if offsets is None:
-            return b.fmul(b.fmul(codes, FLOATS(format.factor)), scales)
-        return add_product(b, offsets, codes, scales)
+            return [widened(b, load_from(b, at, kind), format.dtype) for at in addresses]
+        scales, offsets = self.scales_for(b, index, 1)
+        scales = b.fmul(scales, FLOATS(format.factor))
+        return [add_product(b, offsets, _codes(b, format, at), scales) for at in addresses]
 
     def in_planes(self, b: Any, index: Any) -> list[Any]:
         """The codes of WIDTH words, as one vector for each place in a word.
