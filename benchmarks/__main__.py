@@ -14,7 +14,6 @@ from benchmarks import (
     startup,
     whole_model,
 )
-from benchmarks.harness import Point, Row
 
 SECTIONS = {
     section.__name__: section
@@ -46,7 +45,6 @@ SECTIONS = {
 def main():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
-    parser.add_argument("--chart", metavar="FILE", help="draw the forward cases to this image")
     parser.add_argument(
         "--most-products",
         type=float,
@@ -56,12 +54,8 @@ def main():
         "3e11 takes in all (default: 1e10)",
     )
     arguments = parser.parse_args()
-    results = [item for name in arguments.only for item in SECTIONS[name](arguments.most_products)]
-    print(report.table([item for item in results if isinstance(item, Row)]))
-    print(f"\n{report.machine()}")
-    points = [item for item in results if isinstance(item, Point)]
-    if arguments.chart and points:
-        report.draw(points, arguments.chart)
+    rows = [row for name in arguments.only for row in SECTIONS[name](arguments.most_products)]
+    print(f"{report.table(rows)}\n\n{report.machine()}")
 
 
 if __name__ == "__main__":

@@ -4,7 +4,7 @@ from statistics import geometric_mean
 
 from benchmarks import contenders
 from benchmarks.contenders import TOLERANCES, Case
-from benchmarks.harness import Point, Row, in_process_of, side_by_side, spread
+from benchmarks.harness import Row, in_process_of, side_by_side, spread
 
 PRESETS = ["t5-small", "ernie-3.0-base", "flan-t5-base", "llama-3.2-1b", "llama-2-7b"]
 TOKENS = [1, 4, 16, 128, 2048]
@@ -27,7 +27,6 @@ def forward(most_products):
         others = ["mlx-arsenal", *(["mlx-lm"] if case.spec.activation == "silu" else [])]
         seconds = _compare(others, contenders.forward_seconds, case)
         ratios.append(min(seconds[name] for name in others) / seconds["blockforge"])
-        yield Point("mlx-arsenal and mlx-lm", case.dtype, case.tokens, ratios[-1])
     met = geometric_mean(ratios) >= 30 and min(ratios) >= 8
     what, beside = f"forward, {len(ratios)} cases", "the faster of mlx-arsenal and mlx-lm"
     yield Row(what, beside, "30x; none under 8x", spread(ratios), met)
@@ -38,7 +37,6 @@ def pytorch(most_products):
     for case in _cases(FLOATS, TOKENS, 30 * most_products):
         seconds = _compare(["PyTorch"], contenders.forward_seconds, case)
         ratios[case] = seconds["PyTorch"] / seconds["blockforge"]
-        yield Point("PyTorch", case.dtype, case.tokens, ratios[case])
         if case.tokens == 1:
             size = case.spec.replace(dtype=case.dtype).num_bytes
             reading = in_process_of("PyTorch", contenders.reading_seconds, size)

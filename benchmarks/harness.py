@@ -20,15 +20,6 @@ class Row(NamedTuple):
     met: bool | None = None
 
 
-class Point(NamedTuple):
-    """One case in the chart."""
-
-    beside: str
-    dtype: str
-    tokens: int
-    speedup: float
-
-
 def seconds_per_call(call, budget=0.4):
     """The median over about `budget` seconds, and the result. A long call is timed once."""
     times = []

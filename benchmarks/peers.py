@@ -6,7 +6,7 @@ from statistics import geometric_mean
 
 from benchmarks import contenders, llama_cpp_peer
 from benchmarks.contenders import BLOCKS_IN_TURN, TOLERANCES, Case
-from benchmarks.harness import Point, Row, in_process_of, side_by_side, spread
+from benchmarks.harness import Row, in_process_of, side_by_side, spread
 
 PRESETS = ["llama-3.2-1b", "llama-3.2-3b"]
 TOKENS = [1, 4, 16, 128, 512]
@@ -40,7 +40,6 @@ def floats(_most_products):
             libraries = ["blockforge", "PyTorch"]
             seconds = side_by_side(libraries, contenders.forward_seconds, case, TOLERANCES[dtype])
             ratios[case] = seconds["PyTorch"] / seconds["blockforge"]
-            yield Point("PyTorch", dtype, case.tokens, ratios[case])
         yield _row(dtype, "PyTorch", target, ratios)
 
 
@@ -57,7 +56,6 @@ def quantized(_most_products):
             )
             print(case, f"blockforge {ours:.3g} llama.cpp {theirs:.3g}", file=sys.stderr)
             ratios[case] = theirs / ours
-            yield Point("llama.cpp", dtype, case.tokens, ratios[case])
         yield _row(dtype, f"llama.cpp's {kind}", target, ratios)
 
 
