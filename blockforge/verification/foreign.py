@@ -5,11 +5,13 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from blockforge.backend import mx, nn
+from blockforge.cpu.choice import kernels_are_on
 from blockforge.errors import BlockforgeError
 from blockforge.identify.blocks import block_of
 from blockforge.identify.identifying import identify
 from blockforge.identify.mlx_subject import MLXSubject
 from blockforge.nn.block import Block
+from blockforge.nn.kernel_linears import on_kernels
 from blockforge.nn.modulation import aligned
 from blockforge.plain_mlx.copies import with_parameters
 from blockforge.verification.modulation_slips import NEUTRAL, Arrays, slips_for, with_slips
@@ -28,6 +30,8 @@ def run_in_float32(function: Callable[..., Any], x: mx.array, given: Arrays) -> 
         function = with_parameters(function, {})
         function.set_dtype(mx.float32)
         function.eval()
+        for layer in function.modules() if kernels_are_on() else ():
+            on_kernels(layer)  # MLX's own matmul takes many times as long on a Linux CPU
     try:
         result = function(x.astype(mx.float32), **given)
         result = result[0] if isinstance(result, tuple) and result else result

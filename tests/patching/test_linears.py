@@ -82,6 +82,12 @@ def test_it_still_compiles_pickles_and_is_audited(kernels):
     assert bf.patch(model, linears=True).swapped == {}
 
 
+def test_verify_runs_a_copy_of_a_module_on_the_kernels(kernels):
+    module, x = nn.Sequential(nn.Linear(32, 7), nn.Softmax()), mx.random.normal((5, 32))
+    assert bf.verify(module, x, module(x))
+    assert kernels.forward and type(module.layers[0]) is nn.Linear
+
+
 def test_a_subclass_keeps_its_own_call(kernels):
     class Doubled(nn.Linear):
         def __call__(self, x):
