@@ -12,8 +12,8 @@ import blockforge as bf
 from benchmarks.harness import seconds_per_call
 
 # Plain MLX and PyTorch round every step to 16 bits, and MLX sums quantized products in 16 bits.
-TOLERANCES = {"float32": 1e-5, "bfloat16": 3e-2, "float16": 4e-3, "4-bit": 1e-1}
-QUANTIZATIONS = {f"{bits}-bit": {"bits": bits} for bits in (4, 8)}
+TOLERANCES = {"float32": 1e-5, "bfloat16": 3e-2, "float16": 4e-3, "4 bits in float16": 1e-1}
+QUANTIZATIONS = {"4 bits in float16": {}, "4 bits": {}, "8 bits": {"bits": 8}}
 QUANTIZATIONS |= {mode: {"mode": mode} for mode in ("mxfp4", "nvfp4", "mxfp8")}
 BLOCKS_IN_TURN = 4  # so that none of their weights is still in the cache
 
@@ -51,6 +51,8 @@ def weights_of(spec):
 def mlx_dtype(name):
     import mlx.core as mx
 
+    if name == "4 bits in float16":
+        return mx.float16
     return mx.bfloat16 if name in QUANTIZATIONS else getattr(mx, name)
 
 

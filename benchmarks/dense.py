@@ -21,15 +21,17 @@ def _cases(dtypes, tokens, most_products):
 
 
 def forward(most_products):
-    ratios = []
-    for case in _cases([*FLOATS, "4-bit"], TOKENS, most_products):
+    ratios = {}
+    for case in _cases([*FLOATS, "4 bits in float16"], TOKENS, most_products):
         # mlx-lm's block is LLaMA's.
         others = ["mlx-arsenal", *(["mlx-lm"] if case.spec.activation == "silu" else [])]
         seconds = _compare(others, contenders.forward_seconds, case)
-        ratios.append(min(seconds[name] for name in others) / seconds["blockforge"])
-    met = geometric_mean(ratios) >= 30 and min(ratios) >= 8
-    what, beside = f"forward, {len(ratios)} cases", "the faster of mlx-arsenal and mlx-lm"
-    yield Row(what, beside, "30x; none under 8x", spread(ratios), met)
+        ratios[case] = min(seconds[name] for name in others) / seconds["blockforge"]
+    floats = [ratio for case, ratio in ratios.items() if case.dtype in FLOATS]
+    for what, found in {"forward": list(ratios.values()), "forward, float types": floats}.items():
+        met = geometric_mean(found) >= 30 and min(found) >= 8
+        what, beside = f"{what}, {len(found)} cases", "the faster of mlx-arsenal and mlx-lm"
+        yield Row(what, beside, "30x; none under 8x", spread(found), met)
 
 
 def pytorch(most_products):
@@ -70,7 +72,7 @@ def gradients(most_products):
 
 def frozen_gradients(most_products):
     """What a block costs below a LoRA layer: the gradient of its input alone."""
-    for dtype, weights in {"float32": "frozen", "4-bit": "4-bit"}.items():
+    for dtype, weights in {"float32": "frozen", "4 bits in float16": "4-bit"}.items():
         cases = [c._replace(frozen=True) for c in _cases([dtype], [128, 512], 0.7 * most_products)]
         times = [_compare(["mlx-arsenal"], contenders.gradient_seconds, case) for case in cases]
         ratios = [seconds["mlx-arsenal"] / seconds["blockforge"] for seconds in times]

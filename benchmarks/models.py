@@ -29,14 +29,16 @@ def _moe(library, dtype):
     import mlx.nn as nn
 
     mx.random.seed(0)
-    block = bf.build(MOE, dtype=mlx_dtype(dtype), quantization={} if dtype == "4-bit" else None)
+    block = bf.build(
+        MOE, dtype=mlx_dtype(dtype), quantization={} if dtype == "4 bits in float16" else None
+    )
     mx.eval(block.state)
     if library == "blockforge":
         return block
     from mlx_lm.models.switch_layers import SwitchGLU
 
     experts = SwitchGLU(MOE["dim"], MOE["expert"]["inner_dim"], MOE["num_experts"])
-    if dtype == "4-bit":
+    if dtype == "4 bits in float16":
         nn.quantize(experts)
     experts.update(block.experts.parameters())
 
@@ -62,7 +64,7 @@ def _moe_seconds(library, case):
 
 def experts(_most_products):
     ratios = {1: [], 512: []}
-    for dtype in ("float32", "4-bit"):  # SwitchGLU can't run 16-bit floats on a CPU
+    for dtype in ("float32", "4 bits in float16"):  # SwitchGLU can't run 16-bit floats on a CPU
         for tokens, found in ratios.items():
             libraries = ["blockforge", "mlx-lm"]
             seconds = side_by_side(libraries, _moe_seconds, (dtype, tokens), TOLERANCES[dtype])

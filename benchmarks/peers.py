@@ -12,8 +12,8 @@ PRESETS = ["llama-3.2-1b", "llama-3.2-3b"]
 TOKENS = [1, 4, 16, 128, 512]
 # Our weights, llama.cpp's nearest type, and the target.
 QUANTIZED = [
-    ("4-bit", "Q4_0", 1),
-    ("8-bit", "Q8_0", 1.5),
+    ("4 bits", "Q4_0", 1),
+    ("8 bits", "Q8_0", 1.5),
     ("mxfp4", "MXFP4", 0.8),
     ("nvfp4", "MXFP4", 0.8),
     ("mxfp8", "Q8_0", 0.8),
