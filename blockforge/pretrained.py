@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from blockforge.backend import mx
-from blockforge.checkpoint.arrays import checked, read_weights, unread_parts
+from blockforge.checkpoint.arrays import checked, require_zero_biases, unread_parts
 from blockforge.checkpoint.loading import build_planned, filled
 from blockforge.checkpoint.plan import Plan, plan_block
 from blockforge.config.parse import parse_spec
@@ -63,7 +63,7 @@ def from_pretrained(
     for key, array in block.weights().items():
         path, _, name = key.rpartition(".")
         blanks[key] = mx.zeros(array.shape, getattr(mx, plan.layers[path].dtypes[name]))
-    read_weights(plan._replace(layers={}))  # checks the stored biases that the block passes over
+    require_zero_biases(plan)
     shard_from_parts(filled(block, blanks), _by_stored_tensor(plan))
     return filled(block, {key: checked(array, plan, key) for key, array in block.weights().items()})
 

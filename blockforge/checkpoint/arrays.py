@@ -26,7 +26,7 @@ def read_weights(plan: Plan, lazily: bool = False) -> dict[str, mx.array]:
 
     With `lazily` they stay unread, except those to quantize, since that would hide a NaN.
     """
-    _require_zero_biases(plan)
+    require_zero_biases(plan)
     stored = _stored_arrays(plan, lazily)
     weights: dict[str, mx.array] = {}
     for path, layer in plan.layers.items():  # one at a time, so that few stored tensors are held
@@ -104,7 +104,8 @@ def _fetcher(plan: Plan) -> Callable[[str, _Form], mx.array]:
     return fetch
 
 
-def _require_zero_biases(plan: Plan) -> None:
+def require_zero_biases(plan: Plan) -> None:
+    """Check the stored biases that the block passes over."""
     checkpoint = plan.model.checkpoint
     if used := [name for name in plan.zero_biases if checkpoint.tensor(name).any()]:
         raise BlockforgeError(

@@ -121,7 +121,7 @@ def find_stored_form(
     layout: str | None = None,
     key_map: KeyMap | None = None,
 ) -> tuple[Spec, Location]:
-    """The spec with the checkpoint's own quantization, and where it lies. No shard is opened."""
+    """The spec with the checkpoint's own quantization, and where it lies. No value is read."""
     # Read first, so that a damaged file is not reported as a wrong layout.
     _ = model.names, model.known_layers
     if part_of(model.config, "quantization_config").get("quant_method") == "bitnet":

@@ -16,6 +16,7 @@ from transformers.integrations.finegrained_fp8 import _dequantize_fp8_weight
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 FP8_CONFIG = {"quant_method": "fp8", "weight_block_size": [32, 32]}
+NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
 
 
 def shapes(dim, inner):

@@ -10,6 +10,7 @@ from formats.quantizers import (
     E4M3,
     E5M2,
     FP8_CONFIG,
+    NVFP4,
     compressed,
     error_beside,
     fp8,
@@ -23,7 +24,6 @@ import blockforge as bf
 
 ONE = torch.tensor(0.3)
 PER_TENSOR, PER_ROW = (None, None), (1, None)
-NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
 MX = {"type": "float", "strategy": "group", "group_size": 32, "scale_dtype": torch.uint8}
 
 

@@ -6,6 +6,7 @@ from checkpoint.support import PREFIX, WIDE, refusal
 from formats.quantizers import (
     E4M3,
     FP8_CONFIG,
+    NVFP4,
     compressed,
     fp8,
     from_makers,
@@ -16,7 +17,6 @@ from formats.quantizers import (
 import blockforge as bf
 
 SPEC = WIDE | {"inner_dim": 160}
-NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
 QUANTIZERS = {
     "fp8": (fp8(), FP8_CONFIG),
     "nvfp4": compressed("nvfp4-pack-quantized", 300.0, **NVFP4),

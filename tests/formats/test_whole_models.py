@@ -12,6 +12,7 @@ import transformers
 from checkpoint.support import PREFIX, WIDE, bits, relative_error, write, write_json
 from formats.quantizers import (
     FP8_CONFIG,
+    NVFP4,
     compressed,
     error_beside,
     fp8,
@@ -28,7 +29,6 @@ import blockforge as bf
 from blockforge.backend import parameters_of
 from blockforge.cli import main
 
-NVFP4 = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16}
 FORMATS = {
     "fp8": (fp8(), FP8_CONFIG),
     "nvfp4": compressed("nvfp4-pack-quantized", 300.0, **NVFP4),

@@ -145,8 +145,11 @@ class Decoded(View):
             return True
         if self._comfy_layers:
             return self._comfy_settings(weight.name) is None
-        has_marks = self._parts or any(name.endswith("scaled_fp8") for name in self.stored.names)
-        return not (self._settings or has_marks)
+        return not (self._settings or self._parts or self._has_comfy_mark)
+
+    @cached_property
+    def _has_comfy_mark(self) -> bool:
+        return any(name.endswith("scaled_fp8") for name in self.stored.names)
 
     @cached_property
     def _settings(self) -> Settings:
