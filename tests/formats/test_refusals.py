@@ -59,6 +59,17 @@ def test_a_part_of_the_wrong_shape_is_named(tmp_path, case, part, change):
     assert f"{name} has shape" in refusal(SPEC, write_model(tmp_path, tensors, settings), PREFIX)
 
 
+@pytest.mark.parametrize("shape", [(), (8,), (4, 0)])
+@pytest.mark.parametrize(
+    ("case", "part"), [("fp8", "weight"), ("packed", "weight_packed"), ("awq", "qweight")]
+)
+def test_codes_that_are_no_matrix_are_named(tmp_path, case, part, shape):
+    tensors, settings = checkpoint(case)
+    name = f"{PREFIX}.up_proj.{part}"
+    tensors[name] = torch.zeros(shape).to(tensors[name].dtype)
+    assert f"{name} has shape" in refusal(SPEC, write_model(tmp_path, tensors, settings), PREFIX)
+
+
 @pytest.mark.parametrize(
     ("case", "part"),
     [
@@ -154,6 +165,18 @@ def test_the_float_layers_of_such_a_file_still_load(tmp_path):
     write_model(tmp_path, tensors, {"quant_method": "bitsandbytes"})
     weight = bf.load_weights(bf.build(WIDE), tmp_path, PREFIX).up_proj.weight
     assert weight.tolist() == tensors[f"{PREFIX}.up_proj.weight"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ({"quant_method": "bitnet"}, "bitnet"),
+        ({"quant_method": "compressed-tensors", "transform_config": ONLINE}, "R4"),
+    ],
+)
+def test_floats_are_refused_where_the_method_changes_each_call(tmp_path, settings, name):
+    tensors, _ = quantized(lambda weight: ({"weight": weight}, weight))
+    assert name in refusal(WIDE, write_model(tmp_path, tensors, settings), PREFIX)
 
 
 @pytest.mark.parametrize("name", ["input_scale", "output_scale"])

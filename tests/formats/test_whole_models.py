@@ -9,7 +9,7 @@ import mlx.nn as nn
 import pytest
 import torch
 import transformers
-from checkpoint.support import PREFIX, WIDE, bits, relative_error, write, write_json
+from checkpoint.support import PREFIX, WIDE, bits, relative_error, under, write, write_json
 from formats.quantizers import (
     FP8_CONFIG,
     NVFP4,
@@ -196,6 +196,18 @@ def test_sanitize_drops_the_zero_biases_of_older_gptq(tmp_path):
     port = nn.Sequential(bf.build(WIDE, inner_dim=160), others)
     weights = bf.sanitize(port, write_model(tmp_path, tensors, settings), {"layers.0": PREFIX})
     assert weights.keys() == parameters_of(port).keys()
+
+
+def test_sanitize_keeps_the_codes_of_another_layer_with_smaller_groups(tmp_path):
+    tensors, settings, *_ = from_makers("gptq-8-rows")
+    tensors |= {n.replace(PREFIX, "layers.1"): t.clone() for n, t in tensors.items()}
+    other = nn.Module()
+    other.up_proj = nn.QuantizedLinear(64, 160, bias=False, group_size=32, bits=8)
+    block = bf.build(WIDE, inner_dim=160, quantization={"bits": 8, "group_size": 32})
+    write_model(tmp_path, tensors, settings)
+    weights = bf.sanitize(nn.Sequential(block, other), tmp_path, {"layers.0": PREFIX})
+    ours, theirs = (under(f"layers.{n}.up_proj", weights) for n in (0, 1))
+    assert bits(theirs) == bits(ours)
 
 
 def test_sanitize_reads_nothing_until_it_is_needed(tmp_path):

@@ -85,6 +85,11 @@ class StoredWeight(NamedTuple):
         if (shape := self.entry(role, dtypes).shape) != wanted:
             raise self.error(role, f"has shape {shape}, but the weight's codes need {wanted}")
 
+    def require_matrices(self, role: str) -> None:
+        """Refuse codes that are neither a matrix nor a stack of them."""
+        if len(shape := self.entry(role).shape) < 2 or 0 in shape:
+            raise self.error(role, f"has shape {shape}, but must be a matrix")
+
     def used(self, codes: str, *roles: str) -> Parts:
         """The parts for `Codes`. Any with another role is left over, and so an error."""
         for role in self.parts.keys() - {codes, *roles}:

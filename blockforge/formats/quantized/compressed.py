@@ -69,6 +69,7 @@ def is_reordered(weight: StoredWeight, schemes: list[Settings]) -> bool:
 def packed_integer_codes(weight: StoredWeight) -> Codes:
     """Signed codes, raised by half their range and packed as MLX packs its own."""
     weight.require("packed", "scale", "weight_scale")
+    weight.require_matrices("packed")
     *stack, rows, words = weight.entry("packed").shape
     scale, schemes = weight.entry("scale", FLOATS), schemes_for(weight, "int")
     bits, columns, block, scheme = _fitting(weight, schemes or [_by_shapes(weight)], rows, words)

@@ -33,8 +33,7 @@ def scaled_codes(weight: StoredWeight) -> Codes:
         raise weight.error(other, f"is left over: the weight beside it is {codes.dtype} already")
     is_deepseek = weight.settings.get("quant_method") == "fp8"
     weight.require(role, "scale", "weight_scale_inv" if is_deepseek else "weight_scale")
-    if len(codes.shape) < 2 or 0 in codes.shape:
-        raise weight.error(role, f"has shape {codes.shape}, but must be a matrix")
+    weight.require_matrices(role)
     found = _fp4_codes(weight, role) if _is_fp4(weight, role) else _byte_codes(weight, role)
     if "input_factors" in weight.parts:
         weight.require_shape("input_factors", found.shape[-1:], FLOATS)
