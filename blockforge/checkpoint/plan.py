@@ -8,7 +8,11 @@ from blockforge.checkpoint.mismatches import CheckpointError, errors_about, find
 from blockforge.checkpoint.model import OpenModel
 from blockforge.checkpoint.packings import packings_of_codes, with_stored_packings
 from blockforge.errors import BlockforgeError
-from blockforge.formats.quantized.settings import part_of, require_readable, settings_in
+from blockforge.formats.quantized.settings import (
+    require_plain_floats,
+    require_readable,
+    settings_in,
+)
 from blockforge.layouts.key_map import KeyMap
 from blockforge.layouts.location import Location
 from blockforge.layouts.names import parent_of
@@ -124,14 +128,10 @@ def find_stored_form(
     """The spec with the checkpoint's own quantization, and where it lies. No value is read."""
     # Read first, so that a damaged file is not reported as a wrong layout.
     _ = model.names, model.known_layers
-    if part_of(model.config, "quantization_config").get("quant_method") == "bitnet":
-        _blame_unread_format(model)  # its weights may be floats, which it rounds on each call
-    is_offset_doubled = (
-        isinstance(spec, ResidualSpec) and spec.norm.offset and model.has_offset_stored
-    )
     try:
         with errors_about(model.label):
-            if is_offset_doubled:
+            require_plain_floats(model.config)
+            if isinstance(spec, ResidualSpec) and spec.norm.offset and model.has_offset_stored:
                 raise BlockforgeError(
                     "the converter (mlx-lm or llama.cpp) has added any offset to the norms; "
                     "remove `offset` from the spec"

@@ -68,6 +68,16 @@ def require_readable(settings: Settings) -> None:
         raise BlockforgeError(f"the weights are quantized with {name}, which is not read; {WAY_ON}")
 
 
+def require_plain_floats(config: Mapping[str, Any]) -> None:
+    """Refuse the methods that change each call, even of a layer that is stored as floats.
+
+    Under any other, such a layer is one that the quantizer left out, and it can be read.
+    """
+    settings = part_of(config, "quantization_config")
+    if settings.get("quant_method") == "bitnet" or _transforms_of_activations(settings):
+        require_readable(settings)
+
+
 def _unread_format(settings: Settings) -> str | None:
     if settings.get("load_in_4bit") or settings.get("load_in_8bit"):
         return "'bitsandbytes'"
@@ -82,12 +92,21 @@ def _unread_format(settings: Settings) -> str | None:
         return f"ModelOpt's {algorithm}"
     if (sparse := part_of(settings, "sparsity_config").get("format")) not in (None, "dense"):
         return f"{method} in its sparse format {shown(sparse)}"
-    for name, group in part_of(part_of(settings, "transform_config"), "config_groups").items():
-        steps = group.get("apply") if isinstance(group, Mapping) else None
-        for step in steps if isinstance(steps, list) else ():
-            if isinstance(step, Mapping) and step.get("location") in ("input", "output"):
-                return f"{method} and its transform {shown(name)} of the activations"
+    if transforms := _transforms_of_activations(settings):
+        return f"{method} and its transform {shown(transforms[0])} of the activations"
     return None
+
+
+def _transforms_of_activations(settings: Settings) -> list[str]:
+    """The names of compressed-tensors' transforms that are applied on each call."""
+    groups = part_of(part_of(settings, "transform_config"), "config_groups")
+    return [
+        name
+        for name in groups
+        if isinstance(steps := part_of(groups, name).get("apply"), list)
+        for step in steps
+        if isinstance(step, Mapping) and step.get("location") in ("input", "output")
+    ]
 
 
 def part_of(settings: Settings, field: str) -> Settings:
