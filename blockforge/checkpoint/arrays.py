@@ -11,6 +11,7 @@ from blockforge.nn.finite import is_finite
 from blockforge.nn.layers import packed
 from blockforge.sources.arranging import from_stored
 from blockforge.sources.headers import FLOATS
+from blockforge.sources.tensors import Encoding
 
 
 class _Form(NamedTuple):
@@ -92,16 +93,22 @@ def _fetcher(plan: Plan) -> Callable[[str, _Form], mx.array]:
     @cache
     def parts_of(name: str, group_size: int) -> dict[str, mx.array]:
         encoding = checkpoint.encoding_of(name)
-        assert encoding and encoding.packing
-        parts = encoding.packed()
-        if (times := encoding.packing.group_size // group_size) > 1:
-            parts |= {n: mx.repeat(parts[n], times, -1) for n in ("scales", "biases")}
-        return parts
+        assert encoding
+        return kept_codes(encoding, group_size)
 
     def fetch(name: str, form: _Form) -> mx.array:
         return parts_of(name, form.group_size)[form.part] if form.part else tensor(name, form.dtype)
 
     return fetch
+
+
+def kept_codes(encoding: Encoding, group_size: int) -> dict[str, mx.array]:
+    """MLX's weight, scales and any biases, in groups of a size that the encoding allows."""
+    assert encoding.packing
+    parts = encoding.packed()
+    if (times := encoding.packing.group_size // group_size) > 1:
+        parts |= {n: mx.repeat(parts[n], times, -1) for n in ("scales", "biases")}
+    return parts
 
 
 def require_zero_biases(plan: Plan) -> None:

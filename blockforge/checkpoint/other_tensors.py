@@ -1,6 +1,7 @@
 """What `sanitize` returns for the tensors that belong to no block."""
 
 from blockforge.backend import mx, nn, parameters_of
+from blockforge.checkpoint.arrays import kept_codes
 from blockforge.errors import BlockforgeError, listed
 from blockforge.layouts.names import joined, parent_of
 from blockforge.nn.layers import packed, packing_of
@@ -29,8 +30,8 @@ def other_tensors(model: nn.Module, checkpoint: Tensors, used: set[str]) -> dict
             dropped.add(bias)
         if not (packing := packing_of(layers[path]) if path in layers else None):
             return {name: checkpoint.tensor(name)}
-        if packing == encoding.packing and encoding.is_exact():
-            parts, dtype = encoding.packed(), getattr(mx, entry.dtype)
+        if encoding.allows(packing) and encoding.is_exact():
+            parts, dtype = kept_codes(encoding, packing.group_size), getattr(mx, entry.dtype)
             parts |= {n: one.astype(dtype) for n, one in parts.items() if one.dtype == mx.float32}
         else:
             parts = packed(checkpoint.tensor(name), packing)

@@ -3,9 +3,10 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from blockforge.checkpoint.mismatches import CheckpointError, errors_about
+from blockforge.checkpoint.model import OpenModel
 from blockforge.errors import BlockforgeError, Problem, SpecError
 from blockforge.formats.quantized.settings import require_readable, settings_in
 from blockforge.layouts.location import Location
@@ -13,13 +14,10 @@ from blockforge.layouts.stored_tensor import StoredTensor
 from blockforge.sources.tensors import Tensors
 from blockforge.spec import Packing, QuantizationSpec, Spec
 
-if TYPE_CHECKING:
-    from blockforge.checkpoint.model import OpenModel
-
 _MXFP4 = Packing(32, 4, "mxfp4")
 
 
-def with_stored_packings(model: "OpenModel", spec: Spec, location: Location) -> Spec:
+def with_stored_packings(model: OpenModel, spec: Spec, location: Location) -> Spec:
     """The spec, quantized just where and how the checkpoint is.
 
     A spec that states a `quantization` must agree with the checkpoint's record of its own. Two
@@ -55,18 +53,12 @@ def packings_of_codes(
             and (one.is_likely_exact if from_headers else one.is_exact())
             for name in stored.names
         ):
-            is_met = path in wanted and _can_split(first.packing, wanted[path])
+            is_met = path in wanted and first.allows(wanted[path])
             kept[path] = wanted[path] if is_met else first.packing
             names[path] = stored.names[0].removesuffix(".weight")
     if kept:
         _require_as_wanted(spec, spec.with_packings(kept), kept, names, checkpoint.label)
     return kept
-
-
-def _can_split(stored: Packing, wanted: Packing) -> bool:
-    """Whether each stored group is several of the wanted ones, which then repeat its scale."""
-    is_alike = stored._replace(group_size=wanted.group_size) == wanted
-    return is_alike and stored.group_size % wanted.group_size == 0
 
 
 def _require_as_wanted(
@@ -88,7 +80,7 @@ def _disagreement(message: str) -> CheckpointError:
 
 
 def _recorded(
-    model: "OpenModel", spec: Spec, location: Location, packed: Mapping[str, str]
+    model: OpenModel, spec: Spec, location: Location, packed: Mapping[str, str]
 ) -> dict[str, Packing]:
     """The packing of each projection in `packed`, as far as the checkpoint tells."""
     if saved := model.saved:
@@ -135,7 +127,7 @@ def _by_config(settings: Mapping[str, Any], layer: str) -> Packing:
     return _checked(stated, f"the config's quantization of {layer}")
 
 
-def _by_shapes(model: "OpenModel", spec: Spec, location: Location, path: str) -> Packing:
+def _by_shapes(model: OpenModel, spec: Spec, location: Location, path: str) -> Packing:
     """With the input width known from the spec, the shapes leave only one packing."""
     weight, scales = (location.stored_tensor(spec, f"{path}.{n}") for n in ("weight", "scales"))
     assert weight and scales

@@ -25,6 +25,12 @@ class Encoding(NamedTuple):
     may_have_zero_bias: bool = False  # even where the model's float layer has no bias
     sources: tuple[str, ...] = ()  # the stored tensors, where they have other names
 
+    def allows(self, wanted: Packing) -> bool:
+        """Whether each stored group is one or more of the wanted ones, which repeat its scale."""
+        if not (stored := self.packing) or stored.group_size % wanted.group_size:
+            return False
+        return (stored.bits, stored.mode) == (wanted.bits, wanted.mode)
+
 
 class Tensors(ABC):
     """Files, a dict of arrays, or a view of either. Only reading an array imports MLX."""
