@@ -14,7 +14,7 @@ from blockforge.backend import mx
 from blockforge.errors import BlockforgeError, listed
 from blockforge.formats.adapters.fitting import Fit, Weight, packing_names
 from blockforge.formats.adapters.lora import TWO_ADAPTERS, Lora
-from blockforge.formats.joining import join_rows, row_pieces
+from blockforge.formats.pieces import join_rows, row_pieces
 from blockforge.sources.tensors import Tensors
 from blockforge.spec import Packing
 

@@ -56,7 +56,7 @@ class GGUFTensor(NamedTuple):
     def values(self, dtype: str | None = None) -> "mx.array":
         """Floats are worked out in float32, and rounded once."""
         from blockforge.backend import mx
-        from blockforge.formats.joining import join_rows
+        from blockforge.formats.pieces import join_rows
 
         kind, usual = self._type, self._usual_dtype
         dtype = (dtype or usual.replace("64", "32")) if usual in FLOATS else usual
@@ -71,7 +71,7 @@ class GGUFTensor(NamedTuple):
 
     def _packed_arrays(self, packed: PackedType) -> "dict[str, mx.array]":
         from blockforge.backend import mx
-        from blockforge.formats.joining import join_rows
+        from blockforge.formats.pieces import join_rows
 
         words = (mx.array(codes.view("<u4")) for codes in self._pieces(packed.weight))
         arrays = {"weight": join_rows(words, self._rows, "uint32")}
@@ -102,7 +102,7 @@ class GGUFTensor(NamedTuple):
             yield mx.array(values)
 
     def _pieces(self, decode: Decoder) -> Iterator[Array]:
-        from blockforge.formats.joining import row_pieces
+        from blockforge.formats.pieces import row_pieces
 
         file, width = self.folder.local_file(self.file), prod(self.info.shape[-1:])
         values_per_block, block_size = GGML_QUANT_SIZES[self._type]
