@@ -8,7 +8,7 @@ from typing import Any
 from blockforge.checkpoint.mismatches import CheckpointError, errors_about
 from blockforge.checkpoint.model import OpenModel
 from blockforge.errors import BlockforgeError, Problem, SpecError
-from blockforge.formats.quantized.settings import require_readable, settings_in
+from blockforge.formats.quantized.settings import require_readable, settings_by_shapes, settings_in
 from blockforge.layouts.location import Location
 from blockforge.layouts.stored_tensor import StoredTensor
 from blockforge.sources.tensors import Tensors
@@ -133,12 +133,8 @@ def _by_shapes(model: OpenModel, spec: Spec, location: Location, path: str) -> P
     assert weight and scales
     if weight.byte_blocks or weight.names[0] not in model.names:  # a missing one is reported later
         return _MXFP4
-    width, groups = spec.projections()[path].inputs, model.checkpoint.entry(scales.names[0])
-    bits = 32 * (model.checkpoint.entry(weight.names[0]).shape or (0,))[-1] / width
-    group_size = width / ((groups.shape or (0,))[-1] or 1)
-    mode = "nvfp4" if group_size == 16 else f"mxfp{bits:g}"
-    stated = {"group_size": group_size, "bits": bits}
-    stated |= {"mode": mode if groups.dtype == "uint8" else "affine"}  # type: ignore[dict-item]
+    width, entry = spec.projections()[path].inputs, model.checkpoint.entry
+    stated = settings_by_shapes(entry(weight.names[0]), entry(scales.names[0]), width)
     return _checked(stated, f"for an input width of {width}, the packing of {weight.names[0]}")
 
 

@@ -17,6 +17,7 @@ from blockforge.layouts.key_map import KeyMap
 from blockforge.layouts.location import Location
 from blockforge.layouts.names import parent_of
 from blockforge.layouts.stored_tensor import StoredTensor
+from blockforge.sources.headers import loaded_dtype
 from blockforge.spec import DenseSpec, Packing, ResidualSpec, Spec
 
 
@@ -75,7 +76,7 @@ def plan_block(
     cast_to = {
         key: asked.get(parent_of(key))
         or spec.dtype
-        or model.checkpoint.entry(stored.names[0]).dtype.replace("64", "32")
+        or loaded_dtype(model.checkpoint.entry(stored.names[0]).dtype)
         for key, stored in tensors.items()
     }
     if kept := packings_of_codes(model.checkpoint, spec, tensors, from_headers):

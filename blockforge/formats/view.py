@@ -73,7 +73,7 @@ class View(Tensors):
 
     def encoding_of(self, name: str) -> Encoding | None:
         encoding = self.stored.encoding_of(name) if name in self.stored.names else None
-        is_changed = encoding and name in self.changes.computed
+        is_changed = name in self.changes.computed
         return encoding._replace(packing=None) if encoding and is_changed else encoding
 
     def as_stored(self, name: str) -> dict[str, "mx.array"] | None:

@@ -72,7 +72,7 @@ class Checkpoint(Tensors):
         return self._header_with(name).entries[name]
 
     def tensor(self, name: str, dtype: str | None = None) -> "mx.array":
-        return self._file_with([name])[name]
+        return self._file_with(name)[name]
 
     def stack_if_small(self, names: Sequence[str]) -> "mx.array | None":
         """Small tensors of one file and type, read now and stacked. None for any others.
@@ -83,12 +83,12 @@ class Checkpoint(Tensors):
         kinds = {header.entries[name][:2] if name in header.entries else None for name in names}
         is_one_kind = len(kinds) == 1 and len({self._file_of[name] for name in names}) == 1
         if is_one_kind and prod(header.entries[names[0]].shape) <= _SMALL_TENSOR:
-            return self._file_with(names).read_now(names)
+            return self._file_with(names[0]).read_now(names)
         return None
 
-    def _file_with(self, names: Sequence[str]) -> "TensorFile":
-        header = self.folder.local_header(self._existing_file_of(names[0]))
-        self._header_with(names[0])  # refuses a stale index
+    def _file_with(self, name: str) -> "TensorFile":
+        header = self.folder.local_header(self._existing_file_of(name))
+        self._header_with(name)  # refuses a stale index
         return self._tensor_file(header)
 
     def label_of(self, name: str) -> str:
@@ -130,15 +130,11 @@ class Checkpoint(Tensors):
         return self.folder.label_of(self._files[0])
 
     @cached_property
-    def _chosen_weights(self) -> str | None:
-        """The weights file or index that the user named."""
-        chosen = self._chosen
-        return chosen if chosen and not is_config_name(chosen) else None
-
-    @cached_property
     def _named_file(self) -> str | None:
         """The weights file or index that the user or the config named."""
-        return self._chosen_weights or _configured_weights(self.folder, self.config)
+        if self._chosen and not is_config_name(self._chosen):
+            return self._chosen
+        return _configured_weights(self.folder, self.config)
 
     @cached_property
     def _files(self) -> list[str]:
@@ -230,9 +226,8 @@ def _weight_files(folder: Folder) -> list[str]:
 
 
 def _candidates(folder: Folder) -> list[str]:
-    """The files that may be weights: not hidden, not in a subfolder and not an adapter."""
-    visible = (name for name in folder.names if "/" not in name and name[0] != ".")
-    return sorted(name for name in visible if not is_adapter_file(folder, name))
+    """The files that may be the model's weights."""
+    return sorted(name for name in folder.visible_names if not is_adapter_file(folder, name))
 
 
 def _no_weights(folder: Folder) -> BlockforgeError:

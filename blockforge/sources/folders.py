@@ -35,6 +35,11 @@ class Folder(ABC):
     def label(self) -> str:
         return self.label_of(None)
 
+    @property
+    def visible_names(self) -> list[str]:
+        """Without hidden files, and without those in subfolders, which the Hub lists too."""
+        return [name for name in self.names if "/" not in name and name[0] != "."]
+
     @abstractmethod
     def label_of(self, name: str | None) -> str:
         """How a user would name this file, or with None the folder."""

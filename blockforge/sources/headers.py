@@ -47,7 +47,8 @@ _DTYPES = {
     **{name: (name, 6) for name in ("F6_E2M3", "F6_E3M2")},
     "F4": ("F4", 4),
 }
-FLOATS = ("float64", "float32", "float16", "bfloat16")
+MLX_FLOATS = ("float32", "float16", "bfloat16")
+FLOATS = ("float64", *MLX_FLOATS)
 
 
 class Entry(NamedTuple):
@@ -69,6 +70,11 @@ class LocalHeader(Header):
     """The header of a file on disk, with the very file that it was read from."""
 
     file: PinnedFile
+
+
+def loaded_dtype(stored: str) -> str:
+    """A block holds float64 as float32, since a GPU has none."""
+    return "float32" if stored == "float64" else stored
 
 
 def read_header(path: Path, keep_open: bool = True) -> LocalHeader:

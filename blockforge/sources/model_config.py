@@ -1,12 +1,13 @@
 """Finding and reading the JSON files that come with a model's weights."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from blockforge.errors import BlockforgeError, shown
 from blockforge.sources.folders import Folder
-from blockforge.sources.headers import IS_LFS_POINTER, LFS_POINTER
+from blockforge.sources.headers import IS_LFS_POINTER, LFS_POINTER, MLX_FLOATS
 
 MAX_JSON_BYTES = 32 * 2**20
 
@@ -17,6 +18,17 @@ class ModelConfig(NamedTuple):
     label: str
     data: dict[str, Any]
 
+    @property
+    def dtype(self) -> str | None:
+        """The float type that it gives the model, if MLX computes in that one."""
+        stated = (
+            part.get(field)
+            for part in (self.data, self.data.get("text_config"))
+            if isinstance(part, dict)
+            for field in ("dtype", "torch_dtype")
+        )
+        return next((dtype for dtype in stated if dtype in MLX_FLOATS), None)
+
 
 def find_config(folder: Folder) -> ModelConfig | None:
     """The JSON file that was named, the config inside the named weights, or the one beside them.
@@ -25,21 +37,25 @@ def find_config(folder: Folder) -> ModelConfig | None:
     """
     beside = [name for name in _CONFIG_NAMES if name in folder.names]
     chosen = folder.chosen or ("" if beside else _lone_weights(folder))
-    if chosen.endswith(".safetensors"):
-        # Lightricks' single files carry their config in the metadata.
-        embedded = folder.header(chosen).metadata.get("config", "")
-        if embedded.startswith("{"):
-            label = f"the config in {folder.label_of(chosen)}"
-            return ModelConfig(label, parse_json(embedded, label))
+    metadata = folder.header(chosen).metadata if chosen.endswith(".safetensors") else {}
+    if embedded := embedded_config(metadata, folder.label_of(chosen)):
+        return embedded
     names = [chosen] if is_config_name(chosen) else beside
     if not names:
         return None
     return ModelConfig(folder.label_of(names[0]), read_json(folder.fetch(names[0])))
 
 
+def embedded_config(metadata: Mapping[str, Any], file_label: str) -> ModelConfig | None:
+    """A single file may carry its config in its metadata, as Lightricks' do."""
+    if not (isinstance(text := metadata.get("config"), str) and text.startswith("{")):
+        return None
+    label = f"the config in {file_label}"
+    return ModelConfig(label, parse_json(text, label))
+
+
 def _lone_weights(folder: Folder) -> str:
-    visible = (name for name in folder.names if "/" not in name and name[0] != ".")
-    files = [name for name in visible if ".safetensors" in name]
+    files = [name for name in folder.visible_names if ".safetensors" in name]
     return files[0] if len(files) == 1 else ""
 
 

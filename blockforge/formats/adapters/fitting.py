@@ -6,8 +6,9 @@ from typing import NamedTuple
 from blockforge.errors import listed
 from blockforge.formats.adapters.lora import Lora
 from blockforge.formats.adapters.names import Place, may_hold_gate_too, place_of
+from blockforge.formats.quantized.settings import settings_by_shapes
 from blockforge.layouts.names import parent_of
-from blockforge.sources.headers import FLOATS
+from blockforge.sources.headers import FLOATS, loaded_dtype
 from blockforge.sources.tensors import Tensors
 from blockforge.spec import Packing
 from blockforge.spec.quantization import MODES
@@ -72,8 +73,8 @@ def describe(base: Tensors, name: str, lora: Lora) -> Weight:
         weight = Weight(name, shape[:1], shape[1], columns, False, Packing(32, 4, "mxfp4"), dtype)
     elif len(shape) in (2, 3) and dtype in FLOATS:
         is_transposed = _is_transposed(base, name, lora)
-        dtype = dtype.replace("64", "32")
-        return Weight(name, shape[:-2], shape[-2], shape[-1], is_transposed, None, dtype)
+        sizes = shape[:-2], shape[-2], shape[-1]
+        return Weight(name, *sizes, is_transposed, None, loaded_dtype(dtype))
     elif len(shape) in (2, 3) and dtype == "uint32" and scales in base.names:
         packing = _packing(base, name, lora)
         stated = base.entry(scales).dtype
@@ -206,17 +207,16 @@ def _is_flipped_pair(lora: Lora) -> bool | None:
 
 def _packing(base: Tensors, name: str, lora: Lora) -> Packing:
     """With the input width from the adapter, the shapes leave only one packing."""
-    words, groups = base.entry(name).shape[-1], base.entry(packing_names(name)[0])
+    scales = base.entry(packing_names(name)[0])
     outputs, inputs = lora.update_shape
-    if lora.parameter and len(groups.shape) == 3:
+    if lora.parameter and len(scales.shape) == 3:
         is_flipped = _is_flipped_pair(lora)
-        rows = groups.shape[-2]
+        rows = scales.shape[-2]
         if is_flipped or (is_flipped is None and outputs not in (rows, 2 * rows)):
             inputs = outputs
     elif _is_embedding(lora):
         inputs = outputs
-    bits, size = 32 * words / inputs, inputs / ((groups.shape or (0,))[-1] or 1)
-    mode = "affine" if groups.dtype != "uint8" else "nvfp4" if size == 16 else f"mxfp{bits:g}"
+    size, bits, mode = settings_by_shapes(base.entry(name), scales, inputs).values()
     if mode not in MODES or bits not in MODES[mode].bits or size not in MODES[mode].group_size:
         raise lora.error(
             f"has {inputs} inputs, which no packing of {listed([name])} in {base.label} has; is "
@@ -230,6 +230,4 @@ def model_type_of(base: Tensors) -> str:
 
 
 def _config_dtype(base: Tensors) -> str:
-    config = base.config.data if base.config else {}
-    stated = config.get("dtype") or config.get("torch_dtype")
-    return stated if stated in ("float32", "float16") else "bfloat16"
+    return (base.config and base.config.dtype) or "bfloat16"

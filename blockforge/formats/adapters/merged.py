@@ -8,7 +8,7 @@ from blockforge.formats.adapters.lora import Lora
 from blockforge.formats.adapters.names import BaseNames, place_of
 from blockforge.formats.view import Changes, View
 from blockforge.layouts.names import parent_of
-from blockforge.sources.headers import Entry
+from blockforge.sources.headers import Entry, loaded_dtype
 from blockforge.sources.tensors import Tensors
 
 if TYPE_CHECKING:
@@ -71,7 +71,7 @@ class Merged(View):
     def computed_tensor(self, name: str, dtype: str) -> "mx.array":
         from blockforge.formats.adapters import arithmetic  # imports MLX
 
-        dtype = dtype.replace("64", "32")
+        dtype = loaded_dtype(dtype)
         if name in self._biases:
             return arithmetic.merged_bias(self.stored, name, self._biases[name], dtype)
         weight, fits = self._fitted(self.changes.computed[name])

@@ -9,7 +9,7 @@ from blockforge.formats.adapters.fitting import is_packed, packing_names
 from blockforge.formats.adapters.names import BaseNames, is_in_a_layer
 from blockforge.formats.adapters.wrappers import without_wrappers
 from blockforge.formats.view import Changes, View
-from blockforge.sources.headers import FLOATS, Entry
+from blockforge.sources.headers import FLOATS, Entry, loaded_dtype
 from blockforge.sources.tensors import Encoding, Tensors
 
 if TYPE_CHECKING:
@@ -66,7 +66,7 @@ class Replaced(View):
 
         array = self._source.tensor(self._origins[name])
         is_float = dtype in FLOATS and self.computed_entry(name).dtype in FLOATS
-        return array.astype(getattr(mx, dtype.replace("64", "32"))) if is_float else array
+        return array.astype(getattr(mx, loaded_dtype(dtype))) if is_float else array
 
     def encoding_of(self, name: str) -> Encoding | None:
         encoding = super().encoding_of(name)

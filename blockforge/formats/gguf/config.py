@@ -8,7 +8,7 @@ from blockforge.errors import BlockforgeError, shown
 from blockforge.families.catalog import all_families
 from blockforge.families.layers import stacks_of
 from blockforge.sources.folders import Folder
-from blockforge.sources.model_config import ModelConfig, find_config, parse_json
+from blockforge.sources.model_config import ModelConfig, embedded_config, find_config
 
 _IN_LAYER = re.compile(r"(?:\w+\.)?blk\.([0-9]{1,3})\.(.+)")
 
@@ -22,12 +22,10 @@ def find_gguf_config(
     folder: Folder, label: str, metadata: Mapping[str, Any], names: Collection[str]
 ) -> ModelConfig:
     """The metadata, unless the tensors have the model's own names and its own config is at hand."""
-    if not has_llama_cpp_names(names):
-        if isinstance(embedded := metadata.get("config"), str) and embedded.startswith("{"):
-            label = f"the config in {label}"
-            return ModelConfig(label, parse_json(embedded, label))
-        if beside := find_config(folder):
-            return beside
+    if not has_llama_cpp_names(names) and (
+        own := embedded_config(metadata, label) or find_config(folder)
+    ):
+        return own
     config = _as_config(metadata, names)
     try:
         # Without its layers, nothing would stop a spec from adding a norm's offset again.

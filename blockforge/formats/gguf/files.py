@@ -12,8 +12,8 @@ _PART = re.compile(r"(.+)-([0-9]{5})-of-([0-9]{5})(\.gguf)", re.IGNORECASE)
 def is_gguf(folder: Folder) -> bool:
     """Whether the user named a GGUF file, or a folder with such files and no safetensors."""
     if folder.chosen is None:
-        is_config_alone = "config.json" in folder.names and not _top_level(_gguf_names(folder))
-        others = [n for n in _top_level(list(folder.names)) if not is_adapter_file(folder, n)]
+        others = [name for name in folder.visible_names if not is_adapter_file(folder, name)]
+        is_config_alone = "config.json" in others and set(others).isdisjoint(_gguf_names(folder))
         has_safetensors = any(".safetensors" in name for name in others)
         return bool(_gguf_names(folder)) and not (has_safetensors or is_config_alone)
     if folder.chosen.lower().endswith((".gguf", ".safetensors", ".json")):
@@ -38,7 +38,7 @@ def _only_model(folder: Folder) -> str:
     # An mmproj file holds the vision or audio tower of the model beside it.
     names = [name for name in names if "mmproj" not in name.lower()] or names
     models = sorted({_PART.sub(r"\1-00001-of-\3\4", name) for name in names})
-    if len(models) > 1 or not _top_level(models):
+    if len(models) > 1 or "/" in models[0]:
         raise BlockforgeError(
             f"{folder.label} holds {len(models)} models or quantizations in GGUF "
             f"({listed(models)}); name one, as in {folder.label_of(models[0])}"
@@ -54,8 +54,3 @@ def _parts_with(name: str) -> list[str]:
 
 def _gguf_names(folder: Folder) -> list[str]:
     return [name for name in folder.names if name.lower().endswith(".gguf") and name[0] != "."]
-
-
-def _top_level(names: list[str]) -> list[str]:
-    """On the Hub, a folder's names include those of its subfolders."""
-    return [name for name in names if "/" not in name and name[0] != "."]

@@ -13,7 +13,7 @@ from blockforge.formats.gguf.floats import to_floats
 from blockforge.formats.gguf.header import TensorInfo
 from blockforge.formats.gguf.packed import PACKED_TYPES, Array, Decoder, PackedType
 from blockforge.sources.folders import Folder
-from blockforge.sources.headers import FLOATS, Entry
+from blockforge.sources.headers import FLOATS, Entry, loaded_dtype
 from blockforge.sources.tensors import Encoding
 
 if TYPE_CHECKING:
@@ -59,7 +59,7 @@ class GGUFTensor(NamedTuple):
         from blockforge.formats.pieces import join_rows
 
         kind, usual = self._type, self._usual_dtype
-        dtype = (dtype or usual.replace("64", "32")) if usual in FLOATS else usual
+        dtype = (dtype or loaded_dtype(usual)) if usual in FLOATS else usual
         pieces: Iterator[mx.array]
         if kind == Type.BF16 and not self.factor:  # NumPy has no bfloat16
             pieces = (mx.array(one).view(mx.bfloat16) for one in self._pieces(np.asarray))

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 from blockforge.errors import BlockforgeError, listed
 from blockforge.formats.quantized.parts import Parts
 from blockforge.formats.quantized.settings import Settings
-from blockforge.sources.headers import FLOATS, Entry
+from blockforge.sources.headers import MLX_FLOATS, Entry
 from blockforge.sources.tensors import Tensors
 from blockforge.spec import Packing
 from blockforge.spec.base import Shape
@@ -78,7 +78,8 @@ class StoredWeight(NamedTuple):
     def require(self, beside: str, role: str, ending: str) -> None:
         """Refuse a weight that lacks a part. `ending` is that part's usual name."""
         if role not in self.parts:
-            start = self.name[:-6] if self.name.endswith("weight") else f"{self.name}_"
+            is_stack = not self.name.endswith("weight")
+            start = f"{self.name}_" if is_stack else self.name.removesuffix("weight")
             raise self.error(beside, f"cannot be decoded: {listed([start + ending])} is missing")
 
     def require_shape(self, role: str, wanted: Shape, dtypes: Collection[str] = ()) -> None:
@@ -99,17 +100,11 @@ class StoredWeight(NamedTuple):
     @property
     def usual_dtype(self) -> str:
         """The model's own float type, for codes whose scales don't show it."""
-        config = self.checkpoint.config.data if self.checkpoint.config else {}
-        stated = [
-            part.get(field)
-            for part in (config, config.get("text_config"))
-            if isinstance(part, dict)
-            for field in ("dtype", "torch_dtype")
-        ]
-        bias = f"{self.name.removesuffix('weight')}bias"
-        if bias in self.checkpoint.names:
-            stated.append(self.checkpoint.entry(bias).dtype)
-        return next((dtype for dtype in stated if dtype in FLOATS[1:]), "bfloat16")
+        config, bias = self.checkpoint.config, f"{self.name.removesuffix('weight')}bias"
+        if config and config.dtype:
+            return config.dtype
+        of_bias = self.checkpoint.entry(bias).dtype if bias in self.checkpoint.names else ""
+        return of_bias if of_bias in MLX_FLOATS else "bfloat16"
 
 
 def swapped(shape: Shape) -> Shape:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from blockforge.errors import BlockforgeError, shown
 from blockforge.formats.quantized.codes import Codes, StoredWeight, parts_needed
 from blockforge.formats.quantized.settings import Settings, part_of
-from blockforge.sources.headers import FLOATS
+from blockforge.sources.headers import FLOATS, loaded_dtype
 from blockforge.spec.quantization import MODES
 
 
@@ -83,7 +83,7 @@ def packed_integer_codes(weight: StoredWeight) -> Codes:
     return Codes(
         weight.used("packed", "scale", "zeros", "groups", "shape"),
         (*stack, rows, columns),
-        scale.dtype.replace("64", "32"),
+        loaded_dtype(scale.dtype),
         "unsigned",
         bits,
         block,

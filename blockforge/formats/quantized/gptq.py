@@ -2,7 +2,7 @@
 
 from blockforge.errors import shown
 from blockforge.formats.quantized.codes import Codes, StoredWeight, parts_needed
-from blockforge.sources.headers import FLOATS
+from blockforge.sources.headers import FLOATS, loaded_dtype
 
 _WORDS = ("int32", "uint32")
 
@@ -37,7 +37,7 @@ def gptq_or_awq_codes(weight: StoredWeight) -> Codes:
     return Codes(
         parts | {"zeros": parts["qzeros"]},
         (outputs, inputs),
-        scale.dtype.replace("64", "32"),
+        loaded_dtype(scale.dtype),
         "unsigned",
         bits,
         block=(1, group_size),

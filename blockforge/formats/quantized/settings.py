@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from blockforge.errors import BlockforgeError, shown
+from blockforge.sources.headers import Entry
 from blockforge.sources.model_config import parse_json, read_json
 from blockforge.sources.tensors import Tensors
 
@@ -60,6 +61,14 @@ def find_settings(stored: Tensors) -> Settings:
     if not found and (text := stored.metadata.get("quantization_config")):
         return parse_json(text, "the `quantization_config` in its metadata")
     return found
+
+
+def settings_by_shapes(codes: Entry, scales: Entry, inputs: int) -> dict[str, Any]:
+    """The only packing of MLX's that could give these tensors, unchecked, for an input width."""
+    bits = 32 * (codes.shape or (0,))[-1] / inputs
+    group_size = inputs / ((scales.shape or (0,))[-1] or 1)
+    mode = "affine" if scales.dtype != "uint8" else "nvfp4" if group_size == 16 else f"mxfp{bits:g}"
+    return {"group_size": group_size, "bits": bits, "mode": mode}
 
 
 def require_readable(settings: Settings) -> None:
