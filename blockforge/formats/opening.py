@@ -1,6 +1,7 @@
 """From what a user names to its tensors, decoded and with any adapter merged."""
 
-from blockforge.formats.adapters.merging import with_adapter
+from blockforge.formats.adapters.choosing import choose_adapter, named_base
+from blockforge.formats.adapters.merging import Adapted
 from blockforge.formats.gguf.files import is_gguf
 from blockforge.formats.quantized.decoding import Decoded
 from blockforge.sources.checkpoint import Checkpoint
@@ -10,10 +11,17 @@ from blockforge.sources.tensors import Tensors
 
 def open_tensors(source: ModelSource | Tensors, adapter: ModelSource | None = None) -> Tensors:
     """Nothing but the list of the files is read until it is asked for."""
+    given = _decoded(source)
+    files = choose_adapter(given, adapter)
+    base = named_base(given, files)
+    return Adapted(open_tensors(base) if base else given, files)
+
+
+def _decoded(source: ModelSource | Tensors) -> Tensors:
     if isinstance(source, Tensors):
-        return with_adapter(Decoded(source), adapter)
+        return Decoded(source)
     if not is_gguf(folder := find_folder(source)):
-        return with_adapter(Decoded(Checkpoint(folder)), adapter)
+        return Decoded(Checkpoint(folder))
     from blockforge.formats.gguf.model import GGUFModel  # imports gguf and NumPy
 
-    return with_adapter(GGUFModel(folder), adapter)
+    return GGUFModel(folder)

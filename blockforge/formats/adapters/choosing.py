@@ -59,14 +59,12 @@ def choose_adapter(base: Tensors, adapter: ModelSource | None) -> AdapterFiles |
     return requested or AdapterFiles(folder, is_requested=False)
 
 
-def named_base(given: Tensors, files: AdapterFiles | None) -> Tensors | None:
+def named_base(given: Tensors, files: AdapterFiles | None) -> str | None:
     """The model that the adapter's config names, if transformers would load that one.
 
     It does so unless the adapter is in a folder on disk with a model. A Hub repository's other
     weights often have the adapter merged already.
     """
-    from blockforge.formats.opening import open_tensors  # which imports this module
-
     folder = given.folder
     if not (files and folder and folder.chosen is None and has_peft_adapter(folder)):
         return None
@@ -89,7 +87,7 @@ def named_base(given: Tensors, files: AdapterFiles | None) -> Tensors | None:
         raise BlockforgeError(
             f"{folder.label} is an adapter for {shown(name)}: {error}; {advice}"
         ) from None
-    return open_tensors(source)
+    return source
 
 
 def attention_targets(files: AdapterFiles) -> re.Pattern[str] | None:

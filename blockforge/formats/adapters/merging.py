@@ -8,12 +8,7 @@ from typing import TYPE_CHECKING
 
 from blockforge.errors import BlockforgeError, listed, printable
 from blockforge.formats.adapters.adapter import Adapter, read_adapter, unknown_scale
-from blockforge.formats.adapters.choosing import (
-    AdapterFiles,
-    attention_targets,
-    choose_adapter,
-    named_base,
-)
+from blockforge.formats.adapters.choosing import AdapterFiles, attention_targets
 from blockforge.formats.adapters.lora import TWO_ADAPTERS, Lora, configure
 from blockforge.formats.adapters.merged import Merged
 from blockforge.formats.adapters.names import is_outside_ffn
@@ -22,7 +17,6 @@ from blockforge.formats.adapters.settings import read_settings
 from blockforge.formats.adapters.wrappers import Unwrapped, wrapped_loras
 from blockforge.formats.view import Changes, View
 from blockforge.sources.adapter_files import adapter_config
-from blockforge.sources.folders import ModelSource
 from blockforge.sources.headers import Entry
 from blockforge.sources.model_config import ModelConfig
 from blockforge.sources.tensors import Tensors
@@ -35,11 +29,6 @@ _INPUT_EMBEDDING = re.compile(r"\.(embed_tokens|wte|word_embeddings|embed_in|sha
 
 class NoFFNChangedWarning(UserWarning):
     """An adapter that was asked for leaves every FFN as it is."""
-
-
-def with_adapter(base: Tensors, adapter: ModelSource | None) -> Tensors:
-    files = choose_adapter(base, adapter)
-    return Adapted(named_base(base, files) or base, files)
 
 
 class Adapted(View):
