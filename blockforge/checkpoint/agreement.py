@@ -76,6 +76,5 @@ def _value(spec: Any, field: str) -> Any:
 def value_text(value: Any) -> str:
     if value is None:
         return "none"
-    return json.dumps(value.model_dump() if hasattr(value, "model_dump") else value).replace(
-        '"', ""
-    )
+    data = value.model_dump() if hasattr(value, "model_dump") else value
+    return json.dumps(data).replace('"', "")

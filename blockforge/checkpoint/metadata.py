@@ -36,13 +36,12 @@ class Saved(NamedTuple):
     location: Location
 
     def to_metadata(self) -> dict[str, str]:
-        prefix, layout, norms, renamed, _, layer_scale = self.location
         at = _StoredLocation(
-            prefix=prefix,
-            layout=layout.name,
-            norms=norms,
-            key_map=dict(renamed),
-            layer_scale=layer_scale,
+            prefix=self.location.prefix,
+            layout=self.location.layout.name,
+            norms=self.location.norms,
+            key_map=dict(self.location.renamed),
+            layer_scale=self.location.layer_scale,
         )
         return {
             "format": "mlx",

@@ -15,8 +15,6 @@ _OWN_METADATA = ("format", "blockforge")
 
 def require_no_loss(target: Path, names: Collection[str]) -> None:
     """Refuse to write tensors of these names where that would lose anything but a saved block."""
-    if os.path.exists(target) and not os.path.isfile(target):
-        raise BlockforgeError(f"cannot write {target}: it is a folder or a device; name a file")
     if loss := _contents_lost(target, names) or _index_broken(target):
         raise BlockforgeError(f"cannot write {target}: {loss}; remove it, or save elsewhere")
 

@@ -51,16 +51,17 @@ def save(
         >>> bf.save(ffn, "layer3.safetensors", layout="llama", prefix="model.layers.3.mlp")
     """
     require_own_layers(block, "save")
-    spec, weights, norms = block.spec, block.weights(), [norms] if isinstance(norms, str) else norms
+    spec, weights = block.spec, block.weights()
+    norms = [norms] if isinstance(norms, str) else norms
     location = location_to_write(spec, checked_prefix(prefix), layout, norms, key_map)
     tensors = arrays_to_store(weights, location.checked_tensors(spec))
     if not isinstance(path, str | os.PathLike):
         raise BlockforgeError(f"expected the path of a file to write, not {shown(path)}")
     target = Path(os.path.expanduser(path))
-    require_no_loss(target, tensors.keys())
-    mx.eval(weights)  # they may still be waiting to be read from the very file to be replaced
     try:
         with replacing(target) as file:
+            require_no_loss(target, tensors.keys())
+            mx.eval(weights)  # they may still be waiting to be read from the file to be replaced
             mx.save_safetensors(file, tensors, Saved(spec, location).to_metadata())
     except (OSError, RuntimeError) as error:
         cause = getattr(error, "strerror", None) or error
