@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 from blockforge.errors import BlockforgeError, KeyPath, Problem, SpecError, listed
-from blockforge.formats.quantized.settings import WAY_ON
+from blockforge.formats.quantized.settings import FORMAT_ADVICE
 from blockforge.layouts.location import Location, is_inner_norm
 from blockforge.layouts.names import TensorNames
 from blockforge.layouts.stored_tensor import StoredTensor
@@ -99,8 +99,8 @@ def _dtype_misfit(wanted: str | None, stored: str) -> str | None:
     if stored in FLOATS:
         return None
     if stored.startswith("F"):
-        return f"is {stored}, which is not read; {WAY_ON}"
-    return f"is {stored}, not floats, and there is no scale beside it to decode it with; {WAY_ON}"
+        return f"is {stored}, which is not read; {FORMAT_ADVICE}"
+    return f"is {stored}, not floats, and no scale beside it decodes it; {FORMAT_ADVICE}"
 
 
 def _part_of(key: str) -> KeyPath:

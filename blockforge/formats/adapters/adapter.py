@@ -6,7 +6,7 @@ from typing import NamedTuple
 from blockforge.errors import BlockforgeError, listed, shown
 from blockforge.formats.adapters.fitting import model_type_of
 from blockforge.formats.adapters.lora import Lora, configure, find_loras
-from blockforge.formats.adapters.settings import Settings, read_settings
+from blockforge.formats.adapters.settings import AdapterSettings, read_settings
 from blockforge.sources.adapter_files import ADAPTER_CONFIG
 from blockforge.sources.model_config import ModelConfig, parse_json
 from blockforge.sources.tensors import Tensors
@@ -26,7 +26,7 @@ _OTHER_FORMATS = {
 
 class Adapter(NamedTuple):
     source: Tensors
-    settings: Settings | None
+    settings: AdapterSettings | None
     loras: list[Lora]
     whole: list[str]  # the tensors that take the place of the base's
 
@@ -103,7 +103,7 @@ def _denoisers_root(names: list[str], base: Tensors) -> str:
     return next((root for root in _DENOISER for name in names if name.startswith(root)), "")
 
 
-def _embedded_settings(source: Tensors, root: str) -> tuple[Settings | None, str]:
+def _embedded_settings(source: Tensors, root: str) -> tuple[AdapterSettings | None, str]:
     """The config in the metadata, and the root that the patterns in it leave out."""
     if _METADATA not in source.metadata:
         return None, root

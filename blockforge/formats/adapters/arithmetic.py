@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from blockforge.backend import mx
 from blockforge.errors import BlockforgeError, listed
-from blockforge.formats.adapters.fitting import Fit, Weight, packing_names
+from blockforge.formats.adapters.fitting import BaseWeight, LoraFit, packing_names
 from blockforge.formats.adapters.lora import TWO_ADAPTERS, Lora
 from blockforge.formats.pieces import join_rows, row_pieces
 from blockforge.sources.tensors import Tensors
@@ -59,7 +59,7 @@ def merged_bias(base: Tensors, name: str, lora: Lora, dtype: str) -> mx.array:
 
 
 def merged_weight(
-    base: Tensors, weight: Weight, updates: list[tuple[Fit, Factors]], dtype: str
+    base: Tensors, weight: BaseWeight, updates: list[tuple[LoraFit, Factors]], dtype: str
 ) -> mx.array:
     """Rounded once, to `dtype`."""
 
@@ -76,7 +76,9 @@ def merged_weight(
     return array.swapaxes(-1, -2) if weight.is_shown_transposed else array
 
 
-def _add(piece: Floats, rows: range, weight: Weight, fit: Fit, factors: Factors, n: int) -> None:
+def _add(
+    piece: Floats, rows: range, weight: BaseWeight, fit: LoraFit, factors: Factors, n: int
+) -> None:
     """Update some rows of a stored matrix in place, with the LoRA's matrix number `n`."""
     a, b = factors.a[n], factors.b[n, fit.lora_outputs]
     if weight.is_transposed:
@@ -94,7 +96,7 @@ def _add(piece: Floats, rows: range, weight: Weight, fit: Fit, factors: Factors,
 
 
 def _base_pieces(
-    base: Tensors, weight: Weight, updates: list[tuple[Fit, Factors]]
+    base: Tensors, weight: BaseWeight, updates: list[tuple[LoraFit, Factors]]
 ) -> Iterator[tuple[int, range, Floats]]:
     """The base's values: each matrix's number, some of its rows, and a copy of those."""
     names = [weight.name, *(packing_names(weight.name) if weight.packing else ())]

@@ -18,7 +18,7 @@ _CONV1D = re.compile(r"\.(c_attn|q_attn|c_fc|c_proj)\.weight$")
 _EMBEDDING = re.compile(r"\b(embed_tokens\w*|\w*embeddings?|embed_in|wte|wpe|shared)\.weight$")
 
 
-class Weight(NamedTuple):
+class BaseWeight(NamedTuple):
     """A stored matrix, or a stack of them. The sizes are those of its floats."""
 
     name: str
@@ -40,7 +40,7 @@ class Weight(NamedTuple):
         return (*self.stack, *(sizes[::-1] if self.is_shown_transposed else sizes))
 
 
-class Fit(NamedTuple):
+class LoraFit(NamedTuple):
     """The share that one LoRA has in one weight."""
 
     lora: Lora
@@ -63,24 +63,26 @@ def is_packed(base: Tensors, name: str) -> bool:
     return packing_names(name)[0] in base.names
 
 
-def describe(base: Tensors, name: str, lora: Lora) -> Weight:
+def describe_weight(base: Tensors, name: str, lora: Lora) -> BaseWeight:
     """`lora` is for this weight, or for the same one of another expert."""
     lora.check_parts()
     shape, dtype, _ = base.entry(name)
     scales = packing_names(name)[0]
     if name.endswith("_blocks") and scales in base.names and len(shape) == 4 and dtype == "uint8":
         columns, dtype = 2 * shape[2] * shape[3], _config_dtype(base)
-        weight = Weight(name, shape[:1], shape[1], columns, False, Packing(32, 4, "mxfp4"), dtype)
+        weight = BaseWeight(
+            name, shape[:1], shape[1], columns, False, Packing(32, 4, "mxfp4"), dtype
+        )
     elif len(shape) in (2, 3) and dtype in FLOATS:
         is_transposed = _is_transposed(base, name, lora)
         sizes = shape[:-2], shape[-2], shape[-1]
-        return Weight(name, *sizes, is_transposed, None, loaded_dtype(dtype))
+        return BaseWeight(name, *sizes, is_transposed, None, loaded_dtype(dtype))
     elif len(shape) in (2, 3) and dtype == "uint32" and scales in base.names:
         packing = _packing(base, name, lora)
         stated = base.entry(scales).dtype
         dtype = stated if stated in FLOATS else _config_dtype(base)
         sizes = shape[:-2], shape[-2], shape[-1] * 32 // packing.bits
-        weight = Weight(name, *sizes, _is_embedding(lora), packing, dtype)
+        weight = BaseWeight(name, *sizes, _is_embedding(lora), packing, dtype)
     else:
         raise lora.error(f"is for {listed([name])}, which is {dtype} {shape} and no linear layer's")
     assert weight.packing
@@ -91,7 +93,7 @@ def describe(base: Tensors, name: str, lora: Lora) -> Weight:
     return weight
 
 
-def fit(base: Tensors, weight: Weight, lora: Lora, experts: int) -> Fit:
+def fit(base: Tensors, weight: BaseWeight, lora: Lora, experts: int) -> LoraFit:
     """`experts` is how many the checkpoint has in this mixture."""
     ours, theirs = place_of(lora.target), place_of(weight.name)
     lora.check_parts()
@@ -128,7 +130,7 @@ def fit(base: Tensors, weight: Weight, lora: Lora, experts: int) -> Fit:
             f"and its B make an update of {lora.update_shape}, but {listed([weight.name])} in "
             f"{base.label} needs {wanted}; is the adapter for another model?"
         )
-    return Fit(lora, in_lora, pairs, half, lora_half, is_flipped)
+    return LoraFit(lora, in_lora, pairs, half, lora_half, is_flipped)
 
 
 def _half(place: Place, size: int, is_interleaved: bool) -> slice:
@@ -136,7 +138,7 @@ def _half(place: Place, size: int, is_interleaved: bool) -> slice:
     return slice(half, None, 2) if is_interleaved else slice(half * size, (half + 1) * size)
 
 
-def _is_interleaved(base: Tensors, weight: Weight, lora: Lora) -> bool:
+def _is_interleaved(base: Tensors, weight: BaseWeight, lora: Lora) -> bool:
     if model_type_of(base) == "gpt_oss":
         return True
     stem = weight.name.removesuffix(".weight").removesuffix("_blocks")
@@ -181,7 +183,7 @@ def _is_embedding(lora: Lora) -> bool:
     return ".lora_embedding_" in lora.name or (lora.is_mlx and bool(_EMBEDDING.search(lora.target)))
 
 
-def _is_flipped(base: Tensors, weight: Weight, lora: Lora, wanted: tuple[int, int]) -> bool:
+def _is_flipped(base: Tensors, weight: BaseWeight, lora: Lora, wanted: tuple[int, int]) -> bool:
     """PEFT takes a stack's axes as they lie in memory, and its releases differ on their order."""
     if (known := _is_flipped_pair(lora)) is not None:
         return known

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from math import prod
 
 from blockforge.errors import BlockforgeError, listed
-from blockforge.formats.adapters.settings import Settings
+from blockforge.formats.adapters.settings import AdapterSettings
 from blockforge.sources.headers import FLOATS
 from blockforge.sources.tensors import Tensors
 
@@ -32,7 +32,7 @@ _PARAMETERS = ("gate_up_proj", "gate_proj", "up_proj", "down_proj")
 class Lora:
     source: Tensors
     layer: str  # as in the tensors' names
-    settings: Settings | None = None  # without them, the scale is 1 or `alpha` over the rank
+    settings: AdapterSettings | None = None  # without them, the scale is 1 or `alpha` over the rank
     root: str = ""  # what a pipeline put before the model's own paths
     names: dict[str, str] = field(default_factory=dict)  # by part: A, B, bias, magnitude, alpha
     adapters: set[str] = field(default_factory=set)  # their names, where the wrappers are still on
@@ -144,7 +144,7 @@ def find_loras(source: Tensors, names: Iterable[str]) -> list[Lora]:
     return list(loras.values())
 
 
-def configure(loras: list[Lora], settings: Settings | None, root: str = "") -> None:
+def configure(loras: list[Lora], settings: AdapterSettings | None, root: str = "") -> None:
     """Give each its settings, and with `target_parameters` the parameter that it changes."""
     modules: dict[str, list[Lora]] = {}
     for lora in loras:

@@ -3,7 +3,14 @@
 from typing import TYPE_CHECKING
 
 from blockforge.errors import listed
-from blockforge.formats.adapters.fitting import Fit, Weight, describe, fit, is_packed, packing_names
+from blockforge.formats.adapters.fitting import (
+    BaseWeight,
+    LoraFit,
+    describe_weight,
+    fit,
+    is_packed,
+    packing_names,
+)
 from blockforge.formats.adapters.lora import Lora
 from blockforge.formats.adapters.names import BaseNames, place_of
 from blockforge.formats.view import Changes, View
@@ -24,7 +31,7 @@ class Merged(View):
         self._base = BaseNames(stored.names)
         self._loras: dict[str, list[Lora]] = {}  # by the stored weight that they change
         self._biases: dict[str, Lora] = {}
-        self._fits: dict[str, tuple[Weight, list[Fit]]] = {}
+        self._fits: dict[str, tuple[BaseWeight, list[LoraFit]]] = {}
         self._experts: dict[tuple[str, str], int] = {}
         self._last_factors: dict[int, Factors] = {}
         self.unmatched: list[str] = []
@@ -85,10 +92,10 @@ class Merged(View):
         updates = [(one, factors[id(one.lora)]) for one in fits]
         return arithmetic.merged_weight(self.stored, weight, updates, dtype)
 
-    def _fitted(self, name: str) -> tuple[Weight, list[Fit]]:
+    def _fitted(self, name: str) -> tuple[BaseWeight, list[LoraFit]]:
         if name not in self._fits:
             loras = self._loras.get(name, [])
-            weight = describe(self.stored, name, loras[0] if loras else self._unpacked[name])
+            weight = describe_weight(self.stored, name, loras[0] if loras else self._unpacked[name])
             fits = [
                 fit(self.stored, weight, one, self._count_experts(weight, one)) for one in loras
             ]
@@ -100,7 +107,7 @@ class Merged(View):
             self._fits[name] = weight, fits
         return self._fits[name]
 
-    def _count_experts(self, weight: Weight, lora: Lora) -> int:
+    def _count_experts(self, weight: BaseWeight, lora: Lora) -> int:
         if weight.stack or place_of(weight.name).expert is None:
             return weight.stack[0] if weight.stack else 0
         if (key := _experts_key(weight.name)) not in self._experts:

@@ -68,7 +68,7 @@ class Scaling(NamedTuple):
     scale: float
 
 
-class Settings(NamedTuple):
+class AdapterSettings(NamedTuple):
     label: str
     config: PeftConfig | MlxConfig
 
@@ -110,12 +110,12 @@ class Settings(NamedTuple):
         return (values or {}).get(path, default)
 
 
-def read_settings(config: ModelConfig) -> Settings:
+def read_settings(config: ModelConfig) -> AdapterSettings:
     """Raises for any option with which the model is more than its base plus a fixed update."""
     label, data = config
     if is_mlx_lms(data):
         is_full = _checked(MlxConfig, config).fine_tune_type == "full"
-        return Settings(label, _checked(MlxConfig if is_full else _MlxLoraConfig, config))
+        return AdapterSettings(label, _checked(MlxConfig if is_full else _MlxLoraConfig, config))
     if "peft_type" not in data:
         raise BlockforgeError(
             f"{label} has neither PEFT's `peft_type` nor mlx-lm's `lora_parameters`"
@@ -136,7 +136,7 @@ def read_settings(config: ModelConfig) -> Settings:
             f"{label} sets {listed(unknown)}, and only a plain LoRA or DoRA is merged here. If "
             f"that has no effect on what the model computes, remove it; otherwise {_MERGE_IT}"
         )
-    return Settings(label, peft)
+    return AdapterSettings(label, peft)
 
 
 def _checked(fields: type[_Fields], config: ModelConfig) -> _Fields:

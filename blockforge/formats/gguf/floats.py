@@ -11,7 +11,7 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 from gguf import quants
 
-from blockforge.formats.gguf.packed import Array, Decoder, codes_in, float16_at
+from blockforge.formats.gguf.packed import Array, BlockDecoder, codes_in, float16_at
 
 # For each byte, the signs of eight values. The types that store seven signs imply the eighth.
 _SIGNS = np.where(np.arange(256)[:, None] >> np.arange(8) & 1, -1, 1).astype(np.float32)
@@ -146,7 +146,7 @@ def _q1_0(blocks: Array) -> Array:
     return _scaled(_SIGNS.take(blocks[:, 2:], axis=0), -float16_at(blocks, 0))
 
 
-_DECODERS: dict[Type, Decoder] = {
+_DECODERS: dict[Type, BlockDecoder] = {
     Type.Q2_K: _q2_k,
     Type.Q3_K: _q3_k,
     Type.Q6_K: _q6_k,

@@ -15,14 +15,14 @@ from numpy.typing import NDArray
 from blockforge.spec import Packing
 
 Array = NDArray[Any]
-Decoder = Callable[[Array], Array]
+BlockDecoder = Callable[[Array], Array]
 
 
 class PackedType(NamedTuple):
     packing: Packing
-    weight: Decoder  # the bytes of MLX's words
-    scales: Decoder  # one for each group: float32, or the bytes of a mode that is not affine
-    biases: Decoder | None = None
+    weight: BlockDecoder  # the bytes of MLX's words
+    scales: BlockDecoder  # one for each group: float32, or the bytes of a mode that is not affine
+    biases: BlockDecoder | None = None
 
 
 def float16_at(blocks: Array, start: int) -> Array:
@@ -49,7 +49,7 @@ def _packed(codes: Array, bits: int) -> Array:
     return np.ascontiguousarray(words.view(np.uint8)[:, :bits].view(f"V{bits}")).view(np.uint8)
 
 
-def _four_bits(start: int, run: int) -> Decoder:
+def _four_bits(start: int, run: int) -> BlockDecoder:
     def weight(blocks: Array) -> Array:
         pairs = codes_in(blocks[:, start:], 4, run).view("<u2")
         return np.asarray(pairs | pairs >> 4).astype(np.uint8)
@@ -82,11 +82,11 @@ def _k_biases(blocks: Array) -> Array:
     return np.asarray(-float16_at(blocks, 2) * Q4_K.get_scale_min(blocks[:, 4:16])[1])
 
 
-def _field(start: int, times: int = 1) -> Decoder:
+def _field(start: int, times: int = 1) -> BlockDecoder:
     return lambda blocks: float16_at(blocks, start) * times
 
 
-def _ternary(weight: Decoder, scale_at: int) -> PackedType:
+def _ternary(weight: BlockDecoder, scale_at: int) -> PackedType:
     def scales(blocks: Array) -> Array:
         return float16_at(blocks, scale_at).repeat(2)  # a block is two of MLX's largest groups
 

@@ -11,7 +11,7 @@ from gguf import GGMLQuantizationType as Type
 from blockforge.errors import BlockforgeError, listed
 from blockforge.formats.gguf.floats import to_floats
 from blockforge.formats.gguf.header import TensorInfo
-from blockforge.formats.gguf.packed import PACKED_TYPES, Array, Decoder, PackedType
+from blockforge.formats.gguf.packed import PACKED_TYPES, Array, BlockDecoder, PackedType
 from blockforge.sources.folders import Folder
 from blockforge.sources.headers import FLOATS, Entry, loaded_dtype
 from blockforge.sources.tensors import Encoding
@@ -81,7 +81,7 @@ class GGUFTensor(NamedTuple):
                 arrays[name] = join_rows(self._arrays(decode, dtype), self._rows, dtype)
         return {name: array.reshape(*self.shape[:-1], -1) for name, array in arrays.items()}
 
-    def _arrays(self, decode: Decoder, dtype: str) -> "Iterator[mx.array]":
+    def _arrays(self, decode: BlockDecoder, dtype: str) -> "Iterator[mx.array]":
         """The decoded pieces, times any factor, provided that `dtype` can hold them."""
         from blockforge.backend import mx
 
@@ -101,7 +101,7 @@ class GGUFTensor(NamedTuple):
                 )
             yield mx.array(values)
 
-    def _pieces(self, decode: Decoder) -> Iterator[Array]:
+    def _pieces(self, decode: BlockDecoder) -> Iterator[Array]:
         from blockforge.formats.pieces import row_pieces
 
         file, width = self.folder.local_file(self.file), prod(self.info.shape[-1:])

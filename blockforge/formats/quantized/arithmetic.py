@@ -4,7 +4,7 @@ import numpy as np
 
 from blockforge.backend import mx
 from blockforge.formats.pieces import in_pieces
-from blockforge.formats.quantized.codes import GLOBAL_SCALES, Codes, StoredWeight, parts_needed
+from blockforge.formats.quantized.codes import GLOBAL_SCALES, Codes, StoredWeight, ceil_div
 
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)  # where in a word each of eight consecutive codes lies
 _LARGEST_CODE = {"F8_E4M3": 0x7E, "F8_E5M2": 0x7B}
@@ -191,7 +191,7 @@ def _values(rows: mx.array, number: str, bits: int) -> mx.array:
         return _pairs_of_fp4()[rows].view(mx.float32)
     if number != "unsigned":
         return _fp8(rows, number)
-    groups = parts_needed(rows.shape[1], bits)  # 32 codes fill as many words as one has bits
+    groups = ceil_div(rows.shape[1], bits)  # 32 codes fill as many words as one has bits
     rows = mx.pad(rows, [(0, 0), (0, groups * bits - rows.shape[1])])
     ones = mx.ones((len(rows), groups))
     return mx.dequantize(rows, ones, mx.zeros_like(ones), 32, bits)

@@ -111,6 +111,5 @@ def swapped(shape: Shape) -> Shape:
     return (*shape[:-2], *shape[:-3:-1])
 
 
-def parts_needed(size: int, part: int) -> int:
-    """How many parts of this length cover a size."""
-    return -(-size // part)
+def ceil_div(size: int, divisor: int) -> int:
+    return -(-size // divisor)

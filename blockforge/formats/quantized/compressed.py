@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 
 from blockforge.errors import BlockforgeError, shown
-from blockforge.formats.quantized.codes import Codes, StoredWeight, parts_needed
-from blockforge.formats.quantized.settings import Settings, part_of
+from blockforge.formats.quantized.codes import Codes, StoredWeight, ceil_div
+from blockforge.formats.quantized.settings import Settings, mapping_at
 from blockforge.sources.headers import FLOATS, loaded_dtype
 from blockforge.spec.quantization import MODES
 
@@ -20,8 +20,8 @@ def schemes_for(weight: StoredWeight, kind: str) -> list[Settings]:
     layer = weight.name.removesuffix(".weight")
     named: list[Settings] = []
     others: list[Settings] = []
-    for group in part_of(weight.settings, "config_groups").values():
-        scheme = part_of(group, "weights") if isinstance(group, Mapping) else {}
+    for group in mapping_at(weight.settings, "config_groups").values():
+        scheme = mapping_at(group, "weights") if isinstance(group, Mapping) else {}
         if scheme and scheme.get("type", "int") == kind:
             targets = group.get("targets")
             is_named = isinstance(targets, list) and any(_names(str(t), layer) for t in targets)
@@ -73,9 +73,9 @@ def packed_integer_codes(weight: StoredWeight) -> Codes:
     *stack, rows, words = weight.entry("packed").shape
     scale, schemes = weight.entry("scale", FLOATS), schemes_for(weight, "int")
     bits, columns, block, scheme = _fitting(weight, schemes or [_by_shapes(weight)], rows, words)
-    grid = (*stack, parts_needed(rows, block[0]), parts_needed(columns, block[1]))
+    grid = (*stack, ceil_div(rows, block[0]), ceil_div(columns, block[1]))
     if "zeros" in weight.parts and block[0] == 1:
-        weight.require_shape("zeros", (*stack, parts_needed(rows * bits, 32), grid[-1]), ["int32"])
+        weight.require_shape("zeros", (*stack, ceil_div(rows * bits, 32), grid[-1]), ["int32"])
     elif "zeros" in weight.parts:
         weight.require_shape("zeros", scale.shape, ["int8"])
     if "groups" in weight.parts:
@@ -102,7 +102,7 @@ def _fitting(
             raise weight.error("packed", f"has {shown(bits)} bits, which are not read")
         columns = words * 32 // bits
         block = scale_block_of(scheme, rows, columns) or (rows, columns)
-        wanted.append((*stack, parts_needed(rows, block[0]), parts_needed(columns, block[1])))
+        wanted.append((*stack, ceil_div(rows, block[0]), ceil_div(columns, block[1])))
         if found == wanted[-1] or (wanted[-1] == (1, 1) and found in ((), (1,))):
             return bits, columns, block, scheme
     raise weight.error("scale", f"has shape {found}, but the weight's codes need {wanted[0]}")

@@ -11,10 +11,10 @@ from blockforge.formats.quantized.gptq import gptq_or_awq_codes
 from blockforge.formats.quantized.parts import UNREAD_FORMATS, Parts, find_parts
 from blockforge.formats.quantized.scaled import FP8, scaled_codes
 from blockforge.formats.quantized.settings import (
-    WAY_ON,
+    FORMAT_ADVICE,
     Settings,
     find_settings,
-    part_of,
+    mapping_at,
     require_readable,
 )
 from blockforge.formats.view import Changes, View
@@ -126,7 +126,7 @@ class Decoded(View):
     def _describe(self, weight: StoredWeight) -> Codes:
         if mark := weight.parts.get("unread"):
             library = UNREAD_FORMATS[mark.rpartition(".")[2]]
-            raise weight.error("unread", f"is from {library}, which is not read; {WAY_ON}")
+            raise weight.error("unread", f"is from {library}, which is not read; {FORMAT_ADVICE}")
         self._require_readable()
         if weight.parts.keys() & {"qweight", "qzeros"}:
             return gptq_or_awq_codes(weight)
@@ -166,7 +166,7 @@ class Decoded(View):
         """The quantized layers, where the file lists them as ComfyUI reads them."""
         text = self.stored.metadata.get("_quantization_metadata")
         label = f"{self.label}: its `_quantization_metadata`"
-        return part_of(parse_json(text, label), "layers") if text else {}
+        return mapping_at(parse_json(text, label), "layers") if text else {}
 
     def _comfy_settings(self, name: str) -> Settings | None:
         """A layer may be listed without the start of its path."""
@@ -188,5 +188,5 @@ def _require_comfy_fp8(weight: StoredWeight, settings: Settings) -> None:
         name = "nvfp4" if "global_factor" in weight.parts else "mxfp8"
     if settings.get("convrot") or not str(name).startswith(("float8", "fp8")):
         raise weight.error(
-            role, f"is in ComfyUI's format {shown(name)}, which is not read; {WAY_ON}"
+            role, f"is in ComfyUI's format {shown(name)}, which is not read; {FORMAT_ADVICE}"
         )

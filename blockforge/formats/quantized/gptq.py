@@ -1,7 +1,7 @@
 """GPTQ and AWQ: unsigned codes in 32-bit words, stored with the inputs first."""
 
 from blockforge.errors import shown
-from blockforge.formats.quantized.codes import Codes, StoredWeight, parts_needed
+from blockforge.formats.quantized.codes import Codes, StoredWeight, ceil_div
 from blockforge.sources.headers import FLOATS, loaded_dtype
 
 _WORDS = ("int32", "uint32")
@@ -22,9 +22,9 @@ def gptq_or_awq_codes(weight: StoredWeight) -> Codes:
     bits = _bits(weight, outputs, is_awq)
     inputs = rows if is_awq else rows * 32 // bits
     group_size = _group_size(weight, inputs)
-    groups = parts_needed(inputs, group_size)
+    groups = ceil_div(inputs, group_size)
     weight.require_shape("scale", (groups, outputs))
-    weight.require_shape("qzeros", (groups, parts_needed(outputs * bits, 32)))
+    weight.require_shape("qzeros", (groups, ceil_div(outputs * bits, 32)))
     is_reordered = weight.settings.get("desc_act") is True and groups > 1 and not is_awq
     is_reordered &= not weight.settings.get("static_groups")
     if is_reordered:
@@ -71,8 +71,8 @@ def _group_size(weight: StoredWeight, inputs: int) -> int:
         return stated if 0 < stated < inputs else inputs
     groups = weight.entry("scale").shape[0]
     # Groups are a power of two wide, and the last may be cut off.
-    size = inputs if groups == 1 else 2 ** (parts_needed(inputs, groups) - 1).bit_length()
-    is_uneven = parts_needed(inputs, size) != groups or inputs % size
+    size = inputs if groups == 1 else 2 ** (ceil_div(inputs, groups) - 1).bit_length()
+    is_uneven = ceil_div(inputs, size) != groups or inputs % size
     if is_uneven and "groups" not in weight.parts:
         raise weight.error("scale", f"has {groups} groups for {inputs} inputs, of no stated size")
     return size

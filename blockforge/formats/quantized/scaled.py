@@ -6,7 +6,7 @@ from blockforge.formats.quantized.codes import (
     GLOBAL_SCALES,
     Codes,
     StoredWeight,
-    parts_needed,
+    ceil_div,
     swapped,
 )
 from blockforge.formats.quantized.compressed import (
@@ -66,7 +66,7 @@ def _fp4_codes(weight: StoredWeight, role: str) -> Codes:
         ending = "weight_global_scale" if role == "packed" else "weight_scale_2"
         weight.require(role, "global_factor", ending)
     size = 16 if scales else 32
-    grid = (*rows, parts_needed(columns, size))
+    grid = (*rows, ceil_div(columns, size))
     dtypes = ("F8_E4M3", "uint8") if scales else (*_EXPONENTS, *FLOATS)
     weight.require_shape("scale", swapped(grid) if is_transposed else grid, dtypes)
     for one in scales:
@@ -148,7 +148,7 @@ def _block(
     stack, (rows, columns) = shape[:-2], shape[-2:]
 
     def grid_of(block: tuple[int, int]) -> Shape:
-        return (*stack, parts_needed(rows, block[0]), parts_needed(columns, block[1]))
+        return (*stack, ceil_div(rows, block[0]), ceil_div(columns, block[1]))
 
     usual = [(rows, columns), (1, columns), *([(rows, 1)] if stack else [])]
     usual += [block for size in _POWERS_OF_TWO for block in ((size, size), (1, size))]

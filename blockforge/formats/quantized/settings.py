@@ -10,7 +10,9 @@ from blockforge.sources.tensors import Tensors
 
 Settings = Mapping[str, Any]
 
-WAY_ON = "use the model's float checkpoint, or one in FP8, NVFP4, GPTQ, AWQ, GGUF or MLX's format"
+FORMAT_ADVICE = (
+    "use the model's float checkpoint, or one in FP8, NVFP4, GPTQ, AWQ, GGUF or MLX's format"
+)
 
 _METHODS = (
     None,  # MLX's own, and older ModelOpt
@@ -41,7 +43,7 @@ def settings_in(config: Mapping[str, Any]) -> Settings:
     found = (
         config.get("quantization")
         or config.get("quantization_config")
-        or part_of(config, "text_config").get("quantization_config")
+        or mapping_at(config, "text_config").get("quantization_config")
         or config.get("compression_config")
         or {}
     )
@@ -57,7 +59,7 @@ def find_settings(stored: Tensors) -> Settings:
         if stored.folder and name in stored.folder.names:
             own = {"quant_method": method} | read_json(stored.folder.fetch(name))
             if found.get("quant_method") in (None, own["quant_method"]):
-                found = {**own, **part_of(own, "quantization"), **found}
+                found = {**own, **mapping_at(own, "quantization"), **found}
     if not found and (text := stored.metadata.get("quantization_config")):
         return parse_json(text, "the `quantization_config` in its metadata")
     return found
@@ -74,7 +76,9 @@ def settings_by_shapes(codes: Entry, scales: Entry, inputs: int) -> dict[str, An
 def require_readable(settings: Settings) -> None:
     """Refuse, by its name, a method whose tensors we would misread."""
     if name := _unread_format(settings):
-        raise BlockforgeError(f"the weights are quantized with {name}, which is not read; {WAY_ON}")
+        raise BlockforgeError(
+            f"the weights are quantized with {name}, which is not read; {FORMAT_ADVICE}"
+        )
 
 
 def require_plain_floats(config: Mapping[str, Any]) -> None:
@@ -82,7 +86,7 @@ def require_plain_floats(config: Mapping[str, Any]) -> None:
 
     Under any other, such a layer is one that the quantizer left out, and it can be read.
     """
-    settings = part_of(config, "quantization_config")
+    settings = mapping_at(config, "quantization_config")
     if settings.get("quant_method") == "bitnet" or _transforms_of_activations(settings):
         require_readable(settings)
 
@@ -99,7 +103,7 @@ def _unread_format(settings: Settings) -> str | None:
         return "gptq in its format 'marlin'"
     if (algorithm := settings.get("quant_algo")) in ("INT4_AWQ", "W4A8_AWQ"):
         return f"ModelOpt's {algorithm}"
-    if (sparse := part_of(settings, "sparsity_config").get("format")) not in (None, "dense"):
+    if (sparse := mapping_at(settings, "sparsity_config").get("format")) not in (None, "dense"):
         return f"{method} in its sparse format {shown(sparse)}"
     if transforms := _transforms_of_activations(settings):
         return f"{method} and its transform {shown(transforms[0])} of the activations"
@@ -108,16 +112,16 @@ def _unread_format(settings: Settings) -> str | None:
 
 def _transforms_of_activations(settings: Settings) -> list[str]:
     """The names of compressed-tensors' transforms that are applied on each call."""
-    groups = part_of(part_of(settings, "transform_config"), "config_groups")
+    groups = mapping_at(mapping_at(settings, "transform_config"), "config_groups")
     return [
         name
         for name in groups
-        if isinstance(steps := part_of(groups, name).get("apply"), list)
+        if isinstance(steps := mapping_at(groups, name).get("apply"), list)
         for step in steps
         if isinstance(step, Mapping) and step.get("location") in ("input", "output")
     ]
 
 
-def part_of(settings: Settings, field: str) -> Settings:
+def mapping_at(settings: Settings, field: str) -> Settings:
     """A nested mapping, or an empty one where the field holds anything else."""
     return part if isinstance(part := settings.get(field), Mapping) else {}
