@@ -1,7 +1,7 @@
 """Which tensors are the norms of a residual block, going by the names that known models use."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache
 from itertools import product
 from typing import NamedTuple
@@ -148,7 +148,9 @@ def _may_be_anothers(norm: str, names: TensorNames) -> bool:
 def norms_to_write(spec: Spec, location: Location, stated: Sequence[str]) -> tuple[str, ...]:
     """The paths that the user gave, or else those that most such models use."""
     if stated:
-        if not len(set(stated)) == len(stated) == (count := len(spec.norm_names)):
+        are_names = isinstance(stated, Collection) and all(isinstance(n, str) for n in stated)
+        count = len(spec.norm_names)
+        if not (are_names and len(set(stated)) == len(stated) == count):
             raise BlockforgeError(
                 f"norms must name each of the block's {count}, not {shown(stated)}"
             )

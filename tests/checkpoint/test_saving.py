@@ -143,8 +143,9 @@ def test_a_block_goes_back_under_its_models_names(tmp_path, path):
 def test_a_norm_with_an_unusual_name(path):
     assert_round_trip(bf.build(RESIDUAL), path, layout="llama", prefix="a.mlp", norms="a.odd")
     assert "a.odd.weight" in mx.load(str(path))
-    with pytest.raises(bf.BlockforgeError, match="each of the block's 1"):
-        bf.save(bf.build(RESIDUAL), path, layout="llama", prefix="a.mlp", norms=["a", "b"])
+    for norms in (["a", "b"], [1], 1):
+        with pytest.raises(bf.BlockforgeError, match="each of the block's 1"):
+            bf.save(bf.build(RESIDUAL), path, layout="llama", prefix="a.mlp", norms=norms)
 
 
 NAMES = {"gate_proj": "g", "up_proj": "u", "down_proj": "d"}

@@ -4,7 +4,7 @@ import re
 from math import sqrt
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveInt, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from blockforge.errors import BlockforgeError, dotted, listed, shown
 from blockforge.sources.adapter_files import is_mlx_lms
@@ -22,6 +22,7 @@ _WITHOUT_EFFECT = {
 _KEEP_THE_BASE = ("gaussian", "eva", "orthogonal", "mica", "nora")
 _MERGE_IT = "merge it with PEFT's merge_and_unload() where that is possible, and load the result"
 
+_Rank = Annotated[int, Field(gt=0, lt=2**31)]
 _Number = Annotated[float, Field(allow_inf_nan=False)]
 _Fields = TypeVar("_Fields", bound="_Config")
 
@@ -36,9 +37,9 @@ class PeftConfig(_Config):
     peft_type: str
     peft_version: str | None = None
     task_type: str | None = None
-    r: PositiveInt = 8
+    r: _Rank = 8
     lora_alpha: _Number = 8
-    rank_pattern: dict[str, PositiveInt] | None = None
+    rank_pattern: dict[str, _Rank] | None = None
     alpha_pattern: dict[str, _Number] | None = None
     use_rslora: bool = False
     use_dora: bool = False
@@ -49,7 +50,7 @@ class PeftConfig(_Config):
 
 
 class _MlxLora(_Config):
-    rank: PositiveInt
+    rank: _Rank
     scale: _Number
 
 
