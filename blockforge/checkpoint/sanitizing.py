@@ -1,6 +1,5 @@
 """Putting a whole checkpoint under a model's own keys, for MLX's strict `load_weights`."""
 
-import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -30,7 +29,7 @@ from blockforge.layouts.key_map import (
 from blockforge.layouts.names import joined
 from blockforge.nn.block import Block
 from blockforge.nn.requirements import require_own_layers
-from blockforge.sources.folders import ModelSource, find_folder
+from blockforge.sources.folders import ModelSource
 from blockforge.sources.in_memory import InMemoryCheckpoint
 from blockforge.sources.tensors import Tensors
 from blockforge.spec import ResidualSpec
@@ -91,9 +90,8 @@ def sanitize(
         >>> model.load_weights(list(bf.sanitize(model, "ckpt").items()))
     """
     blocks = _blocks_in(model)
-    source = _checked_weights(weights)
-    adapter, merged = _unless_merged(adapter, weights if isinstance(weights, Mapping) else {})
-    opened = OpenModel(open_tensors(source, adapter))
+    tensors, merged = _with_adapter_once(weights, adapter)
+    opened = OpenModel(tensors)
     requests = _requests_for(blocks, prefixes or {}, layout, key_map or {})
     plans = _plans(opened, blocks, requests)
     if isinstance(weights, Mapping):
@@ -130,23 +128,24 @@ def _mark(array: mx.array, marks: dict[int, _Mark], mark: _Mark) -> None:
     finalize(array, marks.pop, id(array))
 
 
-def _unless_merged(
-    adapter: ModelSource | None, arrays: Mapping[str, mx.array]
-) -> tuple[ModelSource | None, set[str]]:
-    """The adapter if these arrays still lack it, and all those that the result will have."""
+def _with_adapter_once(
+    weights: Mapping[str, mx.array] | ModelSource, adapter: ModelSource | None
+) -> tuple[Tensors, set[str]]:
+    """The tensors, with the adapter unless they have it already, and all that they then have."""
+    tensors = open_tensors(source := _checked_weights(weights), adapter)
+    arrays = weights if isinstance(weights, Mapping) else {}
     earlier = {name: _MERGED.get(id(array), set()) for name, array in arrays.items()}
     merged = set[str]().union(*earlier.values())
-    if adapter is None:
-        return None, merged
-    folder = find_folder(adapter)
-    if (path := os.path.realpath(folder.label_of(folder.chosen))) not in merged:
-        return adapter, merged | {path}
-    if lacking := [name for name in earlier if path not in earlier[name]]:
+    if not (files := tensors.files):
+        return tensors, merged
+    if (identity := files.identity) not in merged:
+        return tensors, merged | {identity}
+    if lacking := [name for name in earlier if identity not in earlier[name]]:
         raise BlockforgeError(
-            f"sanitize() has merged {folder.label} into these weights already, but not into "
+            f"sanitize() has merged {files.label} into these weights already, but not into "
             f"{listed(lacking)}; leave adapter= out, or start from the stored weights"
         )
-    return None, merged
+    return open_tensors(source), merged
 
 
 def _blocks_in(model: nn.Module) -> dict[str, Block]:

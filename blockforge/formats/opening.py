@@ -9,7 +9,7 @@ from blockforge.sources.folders import ModelSource, find_folder
 from blockforge.sources.tensors import Tensors
 
 
-def open_tensors(source: ModelSource | Tensors, adapter: ModelSource | None = None) -> Tensors:
+def open_tensors(source: ModelSource | Tensors, adapter: ModelSource | None = None) -> Adapted:
     """Nothing but the list of the files is read until it is asked for."""
     given = _decoded(source)
     files = choose_adapter(given, adapter)

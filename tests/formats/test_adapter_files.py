@@ -172,7 +172,8 @@ def test_sanitizing_again_does_not_merge_again(base, adapter, ffn, tmp_path):
     stored = mx.load(str(base / "model.safetensors"))
     for weights in (base, stored, stored):
         once = sanitize(weights, adapter)
-        for again in (sanitize(once, adapter), sanitize(sanitize(once, None), f"{adapter}/")):
+        by_folder = sanitize(once, adapter), sanitize(sanitize(once, None), f"{adapter}/")
+        for again in (*by_folder, sanitize(once, adapter / TENSORS)):
             assert again.keys() == once.keys()
             assert all(mx.array_equal(again[name], once[name]) for name in once)
         model.load_weights(list(again.items()), strict=False)
@@ -182,6 +183,14 @@ def test_sanitizing_again_does_not_merge_again(base, adapter, ffn, tmp_path):
     assert mx.allclose(second[query], 2 * once[query] - stored[query], atol=1e-5)
     with pytest.raises(bf.BlockforgeError, match=r"merged .* but not into .*q_proj"):
         sanitize(once | {query: stored[query]}, adapter)
+
+
+def test_sanitizing_does_not_merge_again_the_adapter_that_was_beside_the_weights(base, adapter):
+    shutil.copytree(adapter, base, dirs_exist_ok=True)
+    model = nn.Module()
+    model.model = {"layers": [{"mlp": bf.build(SPEC)} for _ in range(2)]}
+    once = bf.sanitize(model, base)
+    assert bits(bf.sanitize(model, once, adapter=base)) == bits(once)
 
 
 def test_weights_with_their_lora_layers(wrapped, adapter, ffn):
@@ -223,6 +232,7 @@ def test_weights_with_two_adapters_layers(wrapped, adapter):
         ({"peft_type": "IA3"}, "IA3"),
         ({"r": "4"}, "`r` is '4'"),
         ({"r": 0}, "`r` is 0"),
+        pytest.param({"r": 2**1024}, "`r` is", id="a rank beyond floats"),
         ({"r": 8}, "has rank 4, but"),
         ({"lora_alpha": None}, "`lora_alpha` is None"),
         ({"lora_alpha": float("nan")}, "`lora_alpha` is nan"),

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from functools import cached_property
 
 from blockforge.errors import BlockforgeError, shown
@@ -39,6 +40,14 @@ class AdapterFiles:
     def config(self) -> ModelConfig | None:
         chosen = self._chosen or ""
         return adapter_config(self.folder, chosen if is_config_name(chosen) else ADAPTER_CONFIG)
+
+    @property
+    def identity(self) -> str:
+        """The same whether the user named its folder or its file."""
+        file = None
+        with suppress(BlockforgeError):  # merging reports it, with advice
+            file = adapter_file(self.folder, self._chosen, self.config)
+        return os.path.realpath(self.folder.label_of(file))
 
     def open(self) -> Tensors | None:
         """None if there is a config alone."""

@@ -40,14 +40,14 @@ class Adapted(View):
 
     def __init__(self, base: Tensors, files: AdapterFiles | None) -> None:
         self.label, self.folder = base.label, base.folder
-        self._base, self._files = base, files
+        self._base, self.files = base, files
         self._refusals: dict[str, str] = {}
 
     @cached_property
     def stored(self) -> Tensors:  # type: ignore[override]
         if loras := wrapped_loras(self._base):
             return self._with_own_loras(loras)
-        if not (files := self._files):
+        if not (files := self.files):
             return self._base
         try:
             return self._with_file(files)
@@ -83,7 +83,7 @@ class Adapted(View):
         return merged
 
     def _with_own_loras(self, loras: list[Lora]) -> Tensors:
-        files, folder = self._files, self._base.folder
+        files, folder = self.files, self._base.folder
         config = files.config if files else folder and adapter_config(folder)
         if not config:
             # A port may have LoRA layers of its own around attention.
