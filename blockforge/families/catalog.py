@@ -6,10 +6,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from blockforge.config.syntax import yaml_documents
 from blockforge.errors import BlockforgeError, shown
-from blockforge.families.entry_schema import FamilyEntry
 
 Family = Mapping[str, Any]
 
@@ -27,7 +25,7 @@ def all_families() -> dict[str, Family]:
     """Each entry of table/, with what it inherits through `like`. table/README.md has the keys."""
     entries: dict[str, Family] = {}
     for file in sorted(Path(__file__).with_name("table").glob("*.yaml")):
-        found = yaml.load(file.read_bytes(), yaml.CSafeLoader)
+        (found,) = yaml_documents(file.read_text("utf-8"))  # half the work of yaml.load
         entries |= {name: entry | {"kind": file.stem} for name, entry in found.items()}
 
     @cache
@@ -110,7 +108,6 @@ def _by_class(family: Family, config: Mapping[str, Any]) -> Family:
 def _named(name: object) -> Family:
     families = all_families()
     if isinstance(name, str) and name in families:
-        FamilyEntry.model_validate(families[name])  # only those in use, to keep start-up short
         return families[name]
     near = next((one for one in families if _is_misspelling(str(name)[:80], one)), None)
     raise UnknownFamily(

@@ -1,12 +1,10 @@
 """The entries of the table, as data."""
 
 import pytest
-from families.support import choose_layer
+from families.entry_schema import FamilyEntry
 from pydantic import ValidationError
 
-from blockforge.families import catalog
 from blockforge.families.catalog import all_families, merged
-from blockforge.families.entry_schema import FamilyEntry
 from blockforge.families.unread_fields import fields_read_by
 
 FAMILIES = [family for family in all_families().values() if "defaults" in family]
@@ -43,9 +41,7 @@ def test_the_fields_that_formulas_read_are_those_with_defaults():
         ({"roots": {"bert": {"blocks": "h.{layer}"}}}, "blocks"),
     ],
 )
-def test_a_misspelt_key_is_an_error_when_the_entry_is_used(changes, key, monkeypatch):
-    entry = merged(all_families()["mixtral"], changes)
-    monkeypatch.setattr(catalog, "all_families", lambda: {"mixtral": entry})
+def test_a_misspelt_key_makes_an_entry_invalid(changes, key):
     with pytest.raises(ValidationError) as caught:
-        choose_layer({"model_type": "mixtral"})
+        FamilyEntry.model_validate(merged(all_families()["mixtral"], changes))
     assert key in caught.value.errors()[0]["loc"]

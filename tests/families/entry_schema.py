@@ -1,6 +1,6 @@
 """The keys that an entry of the table may have, so that a misspelt one is an error.
 
-table/README.md says what they mean. Every key is optional, and null removes an inherited one.
+The table's README says what they mean. Every key is optional, and null removes an inherited one.
 """
 
 from typing import Annotated, Any
