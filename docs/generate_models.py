@@ -39,6 +39,13 @@ def code(names):
     return ", ".join(f"`{name}`" for name in names)
 
 
+def ffn_type(family):
+    usual = family["ffn"]["type"]
+    changes = [change.get("ffn", {}) for change in family.get("when", {}).values() if change]
+    varies = usual[0] == "=" or any(change.get("type", usual) != usual for change in changes)
+    return "plain or gated" if varies else usual
+
+
 def residual_block(family):
     if family.get("no_residual"):
         return f"refused: {family['no_residual']}"
@@ -58,13 +65,8 @@ def family_rows(kind):
     rows = {}
     for name, family in sorted(all_families().items()):
         if family["kind"] == kind and "towers" not in family:
-            ffn = family["ffn"]["type"]
             layout = as_list((family | family.get("sparse", {}))["layout"])[0]
-            traits = (
-                "plain or gated" if ffn[0] == "=" else ffn,
-                f"`{layout}`",
-                residual_block(family),
-            )
+            traits = (ffn_type(family), f"`{layout}`", residual_block(family))
             rows.setdefault(traits, []).append(name)
     return [(code(names), *traits) for traits, names in rows.items()]
 
