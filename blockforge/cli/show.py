@@ -65,10 +65,10 @@ def _show_several(specs: dict[str, Spec], counts: dict[str, int | None], as_json
         note("costs need the input width: pass --dim")
 
 
-def _inner_dim(spec: Any) -> int | None:
+def _inner_dim(spec: Spec) -> int | None:
     """The hidden width: for a mixture, that of one expert."""
-    inner = getattr(spec, "ffn", None) or getattr(spec, "expert", None)
-    return _inner_dim(inner) if inner else spec.inner_dim
+    ffn = spec.ffn_spec
+    return (ffn.expert if ffn.type == "moe" else ffn).inner_dim
 
 
 def _cost_cells(record: dict[str, Any]) -> list[str]:

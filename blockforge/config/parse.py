@@ -12,9 +12,9 @@ from blockforge.spec import SPEC_TYPES, BlockSpec, Spec
 from blockforge.spec.overrides import overridden
 
 # pydantic checks rules that span fields only once every field is valid. To report both in one run,
-# a bad value in these fields, which no such rule reads, is replaced. None means the default.
-_STAND_INS = {"activation": "identity", "score": "softmax", "renormalize": True, "eps": 1.0} | (
-    {"clamp": 1.0}
+# a bad value in these fields is replaced by one that breaks no such rule. None means the default.
+_HARMLESS_VALUES = (
+    {"activation": "identity", "score": "softmax", "renormalize": True, "eps": 1.0, "clamp": 1.0}
     | dict.fromkeys(("bias", "dropout", "dtype", "out_dtype", "up_offset", "scale"))
     | dict.fromkeys(("placement", "weight_on", "router_bias", "selection_bias", "offset"))
     | dict.fromkeys(("overflows_float16", "out_bias", "renormalize_eps", "clamp_on", "layer_scale"))
@@ -43,17 +43,17 @@ def _validate(normalized: NormalizedSpec, retries: int = 1) -> Spec | None:
     except SpecError as error:
         problems = error.problems
     normalized.add(problems)
-    if retries and sum(_stand_in(normalized.data, problem.path) for problem in problems):
+    if retries and sum(_make_harmless(normalized.data, problem.path) for problem in problems):
         _validate(normalized, retries - 1)
     return None
 
 
-def _stand_in(data: Any, path: KeyPath) -> bool:
-    if not path or path[-1] not in _STAND_INS or "overrides" in path:
+def _make_harmless(data: Any, path: KeyPath) -> bool:
+    if not path or path[-1] not in _HARMLESS_VALUES or "overrides" in path:
         return False
     for key in path[:-1]:
         data = data[key]
-    data[path[-1]] = _STAND_INS[str(path[-1])]
+    data[path[-1]] = _HARMLESS_VALUES[str(path[-1])]
     return True
 
 

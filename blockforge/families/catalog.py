@@ -116,12 +116,16 @@ def _named(name: object) -> Family:
     )
 
 
+def letters_and_digits(name: str) -> str:
+    return re.sub("[^a-z0-9]", "", name.lower())
+
+
 def _is_misspelling(name: str, known: str) -> bool:
     """Whether one slip of the hand, or case and punctuation, is all that sets two names apart.
 
     Another number or first letter makes another model: `sam2` and `sam`, `blip` and `clip`.
     """
-    words = [re.sub("[^a-z0-9]", "", one.lower()) for one in (name, known)]
+    words = [letters_and_digits(name), letters_and_digits(known)]
     if len({(word[:1], re.sub("[a-z]", "", word)) for word in words}) > 1:
         return False
     if len(words[1]) < 5:  # so are most words that are one letter from `vit` or `bert`

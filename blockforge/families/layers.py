@@ -29,7 +29,7 @@ _ROOTS = (
     "model.language_model",
 )
 # transformers' names for the tanh GELU. Specs don't accept them: MLX's "fast" GELU is another one.
-_ACTIVATIONS = {"gelu_fast": "gelu_tanh", "gelu_accurate": "gelu_tanh"}
+_TANH_GELUS = ("gelu_fast", "gelu_accurate")
 _MLX_LM_ROOT = "language_model.model."  # the prefix that mlx-lm writes; so does transformers' LLaVA
 _WAY_ON = (
     "If that has no effect on the block, remove it from the config; otherwise write the spec by "
@@ -316,8 +316,8 @@ def _with_our_activations(data: dict[str, Any]) -> dict[str, Any]:
         key: _with_our_activations(item) if isinstance(item, dict) else item
         for key, item in data.items()
     }
-    if isinstance(name := data.get("activation"), str):
-        data["activation"] = _ACTIVATIONS.get(name, name)
+    if data.get("activation") in _TANH_GELUS:
+        data["activation"] = "gelu_tanh"
     return data
 
 

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from blockforge.errors import shown
-from blockforge.families.catalog import WRAPPER, Family, all_families
+from blockforge.families.catalog import WRAPPER, Family, all_families, letters_and_digits
 
 # What a head or a framework adds to a model's name: `FSDPLlamaForCausalLM` is a Llama.
 _AROUND_NAME = re.compile(
@@ -45,7 +45,7 @@ def foreign_classes(family: Family, config: Mapping[str, Any]) -> list[ForeignCl
 
 def stem_of(class_name: str) -> str:
     """The model's own name in that of a class: `llama` for `LlamaForCausalLM` or `LlamaConfig`."""
-    return _plain(_AROUND_NAME.sub("", class_name))
+    return letters_and_digits(_AROUND_NAME.sub("", class_name))
 
 
 def _classes_in(config: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
@@ -59,7 +59,7 @@ def _classes_in(config: Mapping[str, Any]) -> Iterator[tuple[str, object]]:
 
 
 def _stems_of(family: Family) -> set[str]:
-    return {_plain(name) for name in (family["name"].removesuffix("_text"), *family["classes"])}
+    return set(map(letters_and_digits, (family["name"].removesuffix("_text"), *family["classes"])))
 
 
 @cache
@@ -67,7 +67,3 @@ def _families_by_stem() -> dict[str, Family]:
     # Wrappers come first, so that `Gemma3` ends up as the language model, whose name it shares.
     families = sorted(all_families().values(), key=lambda one: not {"wraps", "towers"} & one.keys())
     return {stem: family for family in families for stem in _stems_of(family)}
-
-
-def _plain(name: str) -> str:
-    return re.sub("[^a-z0-9]", "", name.lower())

@@ -67,7 +67,7 @@ def contradicting(
     """Those of the fields that do not agree with this layer's spec."""
     if not fields:
         return []
-    ffn = spec.ffn if isinstance(spec, ResidualSpec) else spec
+    ffn = spec.ffn_spec
     is_moe = isinstance(ffn, MoESpec)
     allowed = {
         "ffn": _ffn_values(ffn, spec.dim or 0) | {"has_mixtures": [has_mixtures, is_moe]},
@@ -142,12 +142,12 @@ Allowed = dict[str, Container[Any]]
 
 def _agrees(field: UnreadField, allowed: Allowed | None, layer: int) -> bool:
     value, meaning = field.value, field.meaning
-    if allowed is None or (
-        meaning and meaning not in allowed
-    ):  # as with routing fields in a dense layer
+    if allowed is None:  # a field of the norm, where only the FFN is asked for
         return True
     if meaning is None:
         return False
+    if meaning not in allowed:  # as with routing fields in a dense layer
+        return True
     if isinstance(value, list) and layer < len(value):
         value = value[layer]
         meaning = "is_mixture" if meaning == "mixture_period" else meaning
@@ -217,7 +217,7 @@ def _residual_values(spec: ResidualSpec) -> Allowed:
         "eps": [norm.eps],
         "norm_type": names,
         "is_rms": [norm.type == "rms"],
-        "is_pre_norm": [spec.placement in ("pre", "sandwich")],
+        "is_pre_norm": [spec.has_norm_before_ffn],
         "affine": [norm.affine],
         "norm_bias": [norm.bias],
         "offset": [norm.offset],

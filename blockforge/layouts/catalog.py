@@ -13,7 +13,8 @@ from blockforge.layouts.stored_tensor import EXPERT, StoredTensor, numbered
 from blockforge.spec import MoESpec, Spec
 
 OWN_LAYOUT = "blockforge"
-_ROLES = {
+# What the table calls each role.
+_TABLE_KEYS = {
     "proj_in": "in",
     "proj_out": "out",
     "gate_proj": "gate",
@@ -70,7 +71,7 @@ class Layout(NamedTuple):
             name = joined(dense.get("at", ""), dense.get(layer, layer))
             return StoredTensor((f"{name}.{tensor}",)) if dense else None
         experts = spec.num_experts if isinstance(spec, MoESpec) else 0
-        return _in_dense(dense, _ROLES[layer], tensor, experts)
+        return _in_dense(dense, _TABLE_KEYS[layer], tensor, experts)
 
     def _part(self, spec: Spec, key: str) -> Mapping[str, Any]:
         """The dense layout that governs a key."""
