@@ -18,8 +18,8 @@ from blockforge.spec import (
     ResidualSpec,
 )
 from blockforge.spec.activations import gated_advice
-from blockforge.spec.model import INNER_FIELDS, Model
 from blockforge.spec.moe import SCORES
+from blockforge.spec.strict_model import INNER_FIELDS, StrictModel
 
 # What config.json files and other libraries call our fields.
 _OTHER_NAMES = {
@@ -49,7 +49,7 @@ _OTHER_NAMES = {
 _OUR_NAME = {other: ours for ours, others in _OTHER_NAMES.items() for other in others.split()}
 
 # The fields that hold a mapping with fields of its own, other than an inner spec.
-PARTS: dict[str, type[Model]] = {
+PARTS: dict[str, type[StrictModel]] = {
     "norm": NormSpec,
     "inner_norm": NormSpec,
     "groups": GroupsSpec,
@@ -57,7 +57,7 @@ PARTS: dict[str, type[Model]] = {
 }
 
 # Where a field goes that was written one level too high.
-_INNER_MODELS: dict[type[Model], dict[str, tuple[type[Model], ...]]] = {
+_INNER_MODELS: dict[type[StrictModel], dict[str, tuple[type[StrictModel], ...]]] = {
     MoESpec: {"expert": (GatedSpec,)},
     ResidualSpec: {"ffn": (GatedSpec, MoESpec), "norm": (NormSpec,)},
 }
@@ -104,7 +104,7 @@ def _normalized(key: Any) -> str:
     return str(key)[:80].strip().lower().replace("-", "_")
 
 
-def unknown_field(key: Any, value: Any, model: type[Model]) -> tuple[str, str | None]:
+def unknown_field(key: Any, value: Any, model: type[StrictModel]) -> tuple[str, str | None]:
     """The message for a key that the model lacks, and the field that was probably meant."""
     start, word = f"no field {shown(key)}", _OUR_NAME.get(_normalized(key), _normalized(key))
     # A field that could not hold this kind of value is not the one that was meant.

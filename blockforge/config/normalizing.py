@@ -16,10 +16,10 @@ from blockforge.errors import KeyPath, Problem, SpecError, closest, shown
 from blockforge.presets import all_presets, find_preset
 from blockforge.spec import SPEC_TYPES, BlockSpec
 from blockforge.spec.activations import gated_advice
-from blockforge.spec.model import INNER_FIELDS, Model
 from blockforge.spec.overrides import overridden
 from blockforge.spec.quantization import QuantizationSettings
 from blockforge.spec.scalars import lower_case, number_in
+from blockforge.spec.strict_model import INNER_FIELDS, StrictModel
 
 Data = dict[Any, Any]
 
@@ -122,7 +122,7 @@ class NormalizedSpec:
         return data, True
 
     def _fields(
-        self, data: Data, path: KeyPath, model: type[Model], knows_type: bool = True
+        self, data: Data, path: KeyPath, model: type[StrictModel], knows_type: bool = True
     ) -> None:
         fields = model.field_names()
         for key in [key for key in data if key not in fields]:

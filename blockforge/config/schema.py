@@ -16,10 +16,10 @@ from blockforge.config.one_line import ONE_LINE_PATTERN
 from blockforge.config.recognizing import FIELDS, MAIN_FIELD, preset_families
 from blockforge.presets import list_presets
 from blockforge.spec import SPEC_TYPES
-from blockforge.spec.model import Model
 from blockforge.spec.modulation import MODULATIONS
 from blockforge.spec.quantization import QuantizationSettings
 from blockforge.spec.scalars import FRACTION_PATTERN, NUMBER_PATTERN
+from blockforge.spec.strict_model import StrictModel
 
 Schema = dict[str, Any]
 
@@ -129,7 +129,7 @@ def _spec_of(types: Iterable[str]) -> Schema:
 def _override_definitions() -> dict[str, Schema]:
     """Beside a preset any field may be left out, also within `expert`, `shared` and `groups`."""
 
-    def partial(model: type[Model], **changed: Schema) -> Schema:
+    def partial(model: type[StrictModel], **changed: Schema) -> Schema:
         schema = _object(model, is_partial=True)
         for name, field in changed.items():
             description = schema["properties"].get(name, {}).get("description", _PRESET_DESCRIPTION)
@@ -152,7 +152,7 @@ def _override_definitions() -> dict[str, Schema]:
     return {"overrides": either, "dense-overrides": dense}
 
 
-def _object(model: type[Model], is_partial: bool = False) -> Schema:
+def _object(model: type[StrictModel], is_partial: bool = False) -> Schema:
     generated = model.model_json_schema()["properties"]
     required = [] if is_partial else [name for name, must in model.field_names().items() if must]
     properties = {}

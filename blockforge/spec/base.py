@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self, cast
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from blockforge.errors import Problem, SpecError, invalid, shown, suggestion
-from blockforge.spec.model import Model, stated
 from blockforge.spec.overrides import overridden
 from blockforge.spec.quantization import Packing, QuantizationSpec, names_part
 from blockforge.spec.scalars import DTYPE_BYTES, Dtype, Width
+from blockforge.spec.strict_model import StrictModel, stated
 
 if TYPE_CHECKING:
     from blockforge.spec import GatedSpec, MoESpec, PlainSpec
@@ -53,7 +53,7 @@ class Projection(NamedTuple):
         return tensors | ({"bias": Tensor(rows, self.dtype)} if self.bias else {})
 
 
-class BlockSpec(Model):
+class BlockSpec(StrictModel):
     """The base of the four types of spec."""
 
     inner_fields: ClassVar[tuple[str, ...]] = ()

@@ -8,8 +8,8 @@ from pydantic import Field, ValidationInfo, field_validator
 from blockforge.errors import Problem, SpecError, invalid
 from blockforge.spec.base import BlockSpec, Projection, Tensor, under
 from blockforge.spec.dense import Dense
-from blockforge.spec.model import Model
 from blockforge.spec.scalars import AnyCase, Count, Positive
+from blockforge.spec.strict_model import StrictModel
 
 Score = Literal["softmax", "sigmoid", "sqrtsoftplus"]
 SCORES = get_args(Score)
@@ -21,7 +21,7 @@ def _at_most(value: int, info: ValidationInfo, field: str) -> int:
     return value
 
 
-class GroupsSpec(Model):
+class GroupsSpec(StrictModel):
     """Choose experts only within the best groups."""
 
     count: Count = Field(description="The number of equal groups of neighbouring experts.")

@@ -6,11 +6,11 @@ from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, mod
 
 from blockforge.errors import invalid
 from blockforge.spec.base import Tensor
-from blockforge.spec.model import Model, stated
 from blockforge.spec.scalars import AnyCase, Number, Positive
+from blockforge.spec.strict_model import StrictModel, stated
 
 
-class NormSpec(Model):
+class NormSpec(StrictModel):
     """A norm over the last axis."""
 
     type: Annotated[Literal["rms", "layer"], AnyCase] = Field(description="RMSNorm, or LayerNorm.")

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from blockforge.spec.model import INNER_FIELDS
 from blockforge.spec.scalars import lower_case
+from blockforge.spec.strict_model import INNER_FIELDS
 
 # Parts that a spec may lack, so that `null` in an override takes them away.
 _REMOVABLE = ("shared", "groups", "inner_norm", "quantization", "modulation")

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from pydantic import BeforeValidator, Field, model_serializer, model_validator
 
 from blockforge.errors import Problem, SpecError, invalid, shown
-from blockforge.spec.model import Model
 from blockforge.spec.scalars import AnyCase, Numeric
+from blockforge.spec.strict_model import StrictModel
 
 Mode = Annotated[Literal["affine", "mxfp4", "mxfp8", "nvfp4"], AnyCase]
 
@@ -47,7 +47,7 @@ class Packing(NamedTuple):
         return f"group_size {self.group_size} does not divide the input width {width}; {advice}"
 
 
-class QuantizationSettings(Model):
+class QuantizationSettings(StrictModel):
     """How one projection is quantized. What is left out comes from the block's settings."""
 
     bits: Annotated[int, Numeric] | None = Field(

@@ -17,7 +17,7 @@ _BOUNDS = {"gt": "more than", "ge": "at least", "lt": "less than", "le": "at mos
 _EXPECTED = {"int": "a whole number", "bool": "true or false", "string": "a name"}
 
 
-class Model(BaseModel):
+class StrictModel(BaseModel):
     """Frozen, with unknown keys refused and `null` meaning unset."""
 
     model_config = ConfigDict(
