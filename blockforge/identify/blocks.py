@@ -1,6 +1,7 @@
 """Our block for an identified module, with that module's weights."""
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 from blockforge.backend import mx, nn, parameters_of, tree_unflatten
@@ -23,7 +24,9 @@ def block_of(identified: Identified, module: Any) -> Block:
     if isinstance(module, nn.Module):
         fetch = _mlx_arrays(module, tensors, packings)
     else:
-        fetch = _torch_arrays(module)
+        from blockforge.identify.torch_subject import read_weight  # imports PyTorch
+
+        fetch = partial(read_weight, module)
     weights = {}
     for key, stored in tensors.items():
         parts = list(map(fetch, stored.names))
@@ -36,22 +39,11 @@ def block_of(identified: Identified, module: Any) -> Block:
     return block
 
 
-def _torch_arrays(module: Any) -> Any:
-    from blockforge.identify.torch_subject import to_mlx
-
-    def fetch(name: str) -> mx.array:
-        path, _, last = name.rpartition(".")
-        if (tensor := getattr(module.get_submodule(path), last)).is_meta:
-            raise BlockforgeError(f"{name} is on the meta device, and has no values")
-        return to_mlx(tensor)
-
-    return fetch
-
-
 def _mlx_arrays(
     module: nn.Module, tensors: dict[str, StoredTensor], packings: dict[str, Packing]
-) -> Any:
-    """Adds the scales of quantized layers to `tensors`, and their settings to `packings`."""
+) -> Callable[[str], mx.array]:
+    """A reader of arrays by name. Adds quantized layers' scales to `tensors`, and their settings
+    to `packings`."""
     modules = dict(module.named_modules())
 
     @cache

@@ -19,6 +19,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from blockforge.backend import mx
+from blockforge.errors import BlockforgeError
 from blockforge.identify.independence import DEPENDENT
 from blockforge.identify.mlx_subject import required_arguments, split_experts
 from blockforge.identify.trials import (
@@ -45,6 +46,18 @@ def to_mlx(tensor: torch.Tensor) -> mx.array:
     return mx.array(tensor.numpy())
 
 
+def read_weight(module: torch.nn.Module, name: str) -> mx.array:
+    path, _, last = name.rpartition(".")
+    tensor = getattr(module.get_submodule(path), last)
+    if tensor.is_meta:
+        raise BlockforgeError(f"{name} is on the meta device, and has no values")
+    if tensor.layout != torch.strided:
+        raise BlockforgeError(f"{name} is {tensor.layout}; make it dense first")
+    if tensor.dtype not in (torch.float64, torch.float32, torch.float16, torch.bfloat16):
+        raise BlockforgeError(f"{name} is {tensor.dtype}; cast it to a float of 16 bits or more")
+    return to_mlx(tensor)
+
+
 def to_torch(array: mx.array) -> torch.Tensor:
     return torch.from_numpy(np.array(array.astype(mx.float32)))
 
@@ -53,9 +66,13 @@ def weights_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     """The float parameters, and the float buffers that a checkpoint would hold."""
     found: dict[str, torch.Tensor] = dict(module.named_parameters(remove_duplicate=False))
     for path, child in module.named_modules(remove_duplicate=False):
+        if isinstance(child, torch.jit.ScriptModule):
+            raise NotExpressible(f"{path or 'it'} is TorchScript; give the module it was made from")
         for name, buffer in child._buffers.items():
             if buffer is not None and name not in child._non_persistent_buffers_set:
                 found[f"{path}.{name}".lstrip(".")] = buffer
+    if lazy := [name for name, tensor in found.items() if torch.nn.parameter.is_lazy(tensor)]:
+        raise NotExpressible(f"{lazy[0]} has no shape yet; run the module once first")
     return {name: tensor for name, tensor in found.items() if tensor.is_floating_point()}
 
 
@@ -95,7 +112,7 @@ def set_weights(module: torch.nn.Module, weights: Mapping[str, torch.Tensor]) ->
 def call(module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
     """The module's result for x. Of several, such as a router's logits too, the first."""
     try:
-        with torch.no_grad(), torch.random.fork_rng([]):
+        with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.random.fork_rng([]):
             result = module(x.clone())  # it may work in place
     except NotExpressible:
         raise
@@ -119,12 +136,13 @@ def unbacked_zeros(shape: tuple[int, ...]) -> torch.Tensor:
 class TorchSubject:
     """It reads no weights, so the module may be on the meta device."""
 
+    @torch.inference_mode(False)
     def __init__(self, module: torch.nn.Module) -> None:
+        weights = weights_of(module)
         if type(module).forward is torch.nn.Module.forward:
             raise NeedsMoreInputs("it only holds layers, which the model calls itself")
         if more := required_arguments(module.forward)[1:]:
             raise NeedsMoreInputs(f"it takes more arguments: {', '.join(more)}")
-        weights = weights_of(module)
         if len({id(tensor) for tensor in weights.values()}) < len(weights):
             raise NotExpressible("it uses one weight in two places")
         shapes = {name: tuple(tensor.shape) for name, tensor in weights.items()}
@@ -135,6 +153,7 @@ class TorchSubject:
         self._twin = twin_of(module, self._zeros)  # one for all trials, so that any state shows
         self._counters: dict[Hashable, list[Any]] = {}  # after the first call of each kind
 
+    @torch.inference_mode(False)  # in which products arrive as other operators than `_PRODUCTS`
     def run(
         self, x: mx.array, stand_in: StandIn, vectors: Mapping[str, mx.array], training: bool
     ) -> tuple[mx.array, mx.array]:

@@ -182,6 +182,38 @@ def test_what_is_refused(make, cause):
         bf.from_torch(make())
 
 
+def with_sparse_weight():
+    module = two(ffn)
+    module.a.weight = nn.Parameter(module.a.weight.detach().to_sparse())
+    return module
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("read", [bf.from_torch, lambda module: bf.load_blocks(module)[""]])
+@pytest.mark.parametrize(
+    "make, cause",
+    [
+        (lambda: two(ffn).to(torch.float8_e4m3fn), "a.weight is torch.float8_e4m3fn"),
+        (with_sparse_weight, "a.weight is torch.sparse_coo"),
+        (lambda: two(ffn, lazy=nn.LazyLinear(8)), "lazy.weight has no shape yet"),
+        (lambda: two(ffn, act=torch.jit.script(nn.ReLU())), "TorchScript"),
+        (lambda: torch.jit.script(FORMS["sequential"][0]()), "TorchScript"),
+    ],
+)
+def test_what_pytorch_holds_in_another_way_is_named(read, make, cause):
+    with pytest.raises(bf.BlockforgeError, match=cause):
+        read(make())
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])
+@pytest.mark.parametrize("form", ["einsum", "convolutions", "offset"])
+def test_the_callers_mode_changes_nothing(mode, form):
+    module = randomized(FORMS[form][0]())
+    with mode():
+        block = bf.from_torch(module)
+    assert_same(block, module)
+
+
 def test_dinov2s_layer_scale_is_kept_with_its_values():
     layer = Dinov2Layer(Dinov2Config(hidden_size=8, num_attention_heads=2, layer_norm_eps=1e-6))
     half = Written(
