@@ -71,8 +71,7 @@ def _listed(model: Any, ffns: list[FoundFFN], run: Run | None, run_name: str) ->
 def _read_found(found: FoundFFN, model: Any) -> Contents:
     if found.identified is None:
         raise BlockforgeError(found.reason)
-    # The other model may have the norm and the skip connection outside the module.
-    return Contents.of(block_of(found.identified.without_norms(), model))
+    return Contents.of(block_of(found.identified, model))
 
 
 def _read_block(blocks: Mapping[str, Any], path: str) -> Contents:

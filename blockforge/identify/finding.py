@@ -29,7 +29,7 @@ from blockforge.nn.block import Block
 from blockforge.nn.residual import Residual
 from blockforge.spec.base import Shape
 
-# Names only say where to look. They never decide what a module computes.
+# Names only say where to look. They never decide which spec a module has.
 FFN_CLASS = re.compile(r"(MLP|FFN|FeedForward|SwitchGLU|ChannelMixing)(Block)?$", re.IGNORECASE)
 ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
 INLINE = "its projections are called by the layer around them, so it has no module of its own"
@@ -67,6 +67,7 @@ def find_ffns(
 ) -> list[FoundFFN]:
     """Each FFN, and each whole mixture, in the model's order.
 
+    A norm and a skip connection are left out, as another model may have them outside the module.
     Those that are written inline in a layer are identified by watching `run()`, a forward pass.
     `everywhere` also tries what is named like attention, or ends at another width than it starts.
     """
@@ -181,7 +182,7 @@ def _identified(view: Any, path: str, module: Any) -> FoundFFN | None:
         view.identified[likeness] = _spec_or_reason(view, module)
     if not isinstance(found := view.identified[likeness], Identified):
         return None if found is None else FoundFFN(path, None, found)
-    is_bare_experts = found.spec.ffn_spec.type != "moe" and any(
+    is_bare_experts = found.spec.type != "moe" and any(
         len(view.shapes.get(joined(path, one.names[0]), ())) == 3 and not one.unit_axes
         for one in found.tensors.values()
     )
@@ -190,11 +191,19 @@ def _identified(view: Any, path: str, module: Any) -> FoundFFN | None:
 
 def _spec_or_reason(view: Any, module: Any) -> Identified | str | None:
     try:
-        return _identify(view.subject(module))
+        found = _identify(view.subject(module)).without_norms()
     except NeedsMoreInputs:
         return None
     except NotExpressible as reason:
         return str(reason)
+    if found.spec.type == "moe" and is_torch_module(module) and _has_capacity(module):
+        return "it drops the tokens that are beyond an expert's capacity"
+    return found
+
+
+def _has_capacity(mixture: Any) -> bool:
+    """By a name, since a trial may have too few tokens to reach it."""
+    return any("capacity" in name for module in mixture.modules() for name in vars(module))
 
 
 def _own_block(path: str, block: Block) -> FoundFFN:

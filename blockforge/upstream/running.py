@@ -21,25 +21,22 @@ _NO_RUN = "has its FFN written inline, and did not run on a made-up input"
 
 
 def ffns_of(model: Any) -> list[FoundFFN]:
-    """Each FFN without its norms. Those that share a layer go by their first projections."""
+    """Each FFN. Only a first search shows which layers have one inline, and must be run."""
     with quietly():
         found = find_ffns(model)
         if layers := [one.path for one in found if one.reason == INLINE]:
             found = find_ffns(model, lambda: run_layers(model, layers))
-    ffns = [_as_bare_ffn(model, one) for one in found if not _is_lookalike(model, one)]
+    ffns = [_with_full_reason(model, one) for one in found if not _is_lookalike(model, one)]
     return with_distinct_paths(ffns)
 
 
-def _as_bare_ffn(model: Any, found: FoundFFN) -> FoundFFN:
-    path, identified, reason = found
-    module = model.get_submodule(path)
-    subject = f"upstream's {type(module).__name__}"
-    if reason == INLINE:
-        return FoundFFN(path, None, f"{subject} {_NO_RUN}")
-    if identified and not (identified.spec.ffn_spec.type == "moe" and _has_capacity(module)):
-        return FoundFFN(path, identified.without_norms())
-    reason = reason or "it drops the tokens that are beyond an expert's capacity"
-    return FoundFFN(path, None, f"no spec expresses {subject}: {reason}")
+def _with_full_reason(model: Any, found: FoundFFN) -> FoundFFN:
+    if found.identified:
+        return found
+    subject = f"upstream's {type(model.get_submodule(found.path)).__name__}"
+    if found.reason == INLINE:
+        return found._replace(reason=f"{subject} {_NO_RUN}")
+    return found._replace(reason=f"no spec expresses {subject}: {found.reason}")
 
 
 def _is_lookalike(model: Any, found: FoundFFN) -> bool:
@@ -50,11 +47,6 @@ def _is_lookalike(model: Any, found: FoundFFN) -> bool:
             return True
     is_other_part = "embed" in type(module).__name__.lower() or ".self_attn" in found.path
     return is_other_part and not found.identified
-
-
-def _has_capacity(mixture: Any) -> bool:
-    """No trial has enough tokens to reach one."""
-    return any("capacity" in name for module in mixture.modules() for name in vars(module))
 
 
 def run_layers(model: Any, paths: list[str]) -> None:

@@ -69,6 +69,18 @@ def test_a_module_may_hold_the_norm_too_and_have_any_name(kind):
     assert statuses(bf.audit(port, upstream)) == ["same", "differs", "same"]
 
 
+def test_a_layer_scale_with_three_axes_is_no_stack_of_experts():
+    class ScaledMLP(TheirMLP):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.gamma = torch.nn.LayerNorm(32), torch.nn.Parameter(torch.ones(1, 1, 32))
+
+        def forward(self, x):
+            return x + self.gamma * super().forward(self.norm(x))
+
+    assert bf.audit(Bare(upstream := ScaledMLP()), upstream)
+
+
 def test_an_ffn_that_ends_at_another_width():
     upstream = upstream_of(1, dim_out=10)
     assert bf.audit(Holder(head=Bare(upstream[0])), upstream)
@@ -121,6 +133,28 @@ def test_a_mixture_that_no_spec_expresses_has_a_row():
     report = bf.audit(Holder(), tiny_model(tiny_config("longcat_flash", **sizes)))
     unchecked = [row.upstream for row in report.rows if row.status == "unchecked"]
     assert unchecked == [f"model.layers.{number}.mlp.experts" for number in range(2)]
+
+
+def test_a_capacity_that_no_trial_reaches_is_not_passed_over():
+    class Mixture(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.experts, self.router = torch.nn.ModuleList(upstream_of(3)), torch.nn.Linear(32, 3)
+
+        def forward(self, x):
+            x = x.flatten(0, -2)
+            (scores, chosen), y = self.router(x).softmax(-1).max(-1), torch.zeros_like(x)
+            for number, expert in enumerate(self.experts):
+                tokens = (chosen == number).nonzero()[: getattr(self, "capacity", None), 0]
+                y[tokens] = scores[tokens, None] * expert(x[tokens])
+            return y
+
+    port = bf.from_torch(upstream := Mixture())
+    assert bf.audit(port, upstream)
+    upstream.capacity = 4096
+    (row,) = bf.audit(port, upstream).rows
+    assert row.status == "unchecked" and "capacity" in row.cause
+    assert "capacity" in bf.load_blocks(upstream).left[""]
 
 
 def test_a_gate_in_blocks_is_no_stack_of_experts():
