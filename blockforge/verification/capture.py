@@ -69,7 +69,7 @@ class Capture(NamedTuple):
             raise BlockforgeError(
                 f"an input of shape {x.shape} and its output differ in their tokens"
             )
-        if x.size == 0:
+        if x.ndim == 0 or x.size == 0 or expected.size == 0:
             raise BlockforgeError("the capture has no tokens, so it proves nothing")
         stored = {dtype_name(x.dtype), dtype_name(expected.dtype), "float32"}
         computed = stored | _narrowest_holder(expected)
@@ -82,6 +82,10 @@ class Capture(NamedTuple):
         """With the arrays that went with an input of this shape."""
         full = {name: mx.broadcast_to(aligned(name, a, shape), shape) for name, a in given.items()}
         return self._replace(modulation={name: as_rows(array) for name, array in full.items()})
+
+    @property
+    def is_finite(self) -> bool:
+        return all(np.isfinite(rows).all() for rows in (self.x, self.y, *self.modulation.values()))
 
     @property
     def keywords(self) -> dict[str, mx.array]:

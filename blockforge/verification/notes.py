@@ -13,6 +13,8 @@ from blockforge.verification.report import rounded
 from blockforge.verification.search import Finding
 from blockforge.verification.variants import SWAPPED, Variant
 
+NAN_IN_CAPTURE = "the capture holds NaN or inf; capture again in float32"
+
 
 def on_matches(findings: list[Finding], capture: Capture, is_close: bool) -> Iterator[str]:
     if is_close:

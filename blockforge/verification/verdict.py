@@ -110,7 +110,7 @@ def _verify_foreign(
     if is_coarser := own.tolerance > capture.tolerance:
         capture = capture._replace(precision=own)
     # Whatever the function is, it may have a skip connection.
-    has_skip = result.shape == x.shape and np.isfinite([capture.x, capture.y]).all()
+    has_skip = result.shape == x.shape and capture.is_finite
     by_branch = capture.without(capture.x, is_normed=False) if has_skip else capture
     equivalent, why = None, []
     try:
@@ -125,6 +125,10 @@ def _verify_foreign(
             names = ", ".join(f"{role} is {name}" for role, name in equivalent.layers.items())
             report.notes.append(f"in this module, {names}")
     else:
+        if not capture.is_finite:
+            why = [notes.NAN_IN_CAPTURE]
+        elif not np.isfinite(output).all():
+            why.append("its output holds NaN or inf")
         report = _blank_report(capture)
         _verdict_alone(report, by_branch, output, why)
         if report and has_skip and not capture.shows_branch(capture.x, is_normed=False):
@@ -227,8 +231,8 @@ def _with_exact_weights(report: Report, block: Block, exact: Block, capture: Cap
 def _report(block: Block, capture: Capture, output: Floats | None = None) -> Report:
     """`output` is that of a module which the block stands for."""
     report, weights = _blank_report(capture), parameters_of(block)
-    if not all(np.isfinite(a).all() for a in (capture.x, capture.y, *capture.modulation.values())):
-        report.notes.append("the capture holds NaN or inf; capture again in float32")
+    if not capture.is_finite:
+        report.notes.append(notes.NAN_IN_CAPTURE)
     elif broken := [name for name, array in weights.items() if not is_finite(array, name)]:
         report.notes.append(f"the block's weights hold NaN or inf: {listed(broken)}")
     else:

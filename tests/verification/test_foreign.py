@@ -92,6 +92,20 @@ def test_a_function_gets_the_verdict_alone(upstream):
     assert coarse and "its own result is bfloat16" in str(coarse)
 
 
+def test_nan_is_named_for_a_function_too(upstream):
+    port, (x, y) = Port(upstream, right), capture(upstream)
+    report = bf.verify(lambda x: right(port, x), x, y * float("nan"))
+    assert not report and "the capture holds NaN" in str(report)
+    report = bf.verify(lambda x: right(port, x) * float("nan"), x, y)
+    assert not report and "output holds NaN" in str(report)
+
+
+@pytest.mark.parametrize("x, y", [(mx.array(1.0), mx.ones(1)), (mx.ones((2, 3)), mx.ones((2, 0)))])
+def test_a_capture_without_a_width(x, y):
+    with pytest.raises(bf.BlockforgeError, match="no tokens"):
+        bf.verify(lambda _: y, x, y)
+
+
 @pytest.mark.parametrize(
     "subject, cause",
     [
