@@ -8,7 +8,7 @@ import numpy as np
 
 from blockforge.activations import ACTIVATIONS
 from blockforge.auditing.contents import Contents
-from blockforge.auditing.weights import Gap, Weight, gap_between
+from blockforge.auditing.weights import Gap, HeldWeight, gap_between
 from blockforge.backend import mx
 from blockforge.checkpoint.agreement import spec_differences, value_text
 from blockforge.errors import dotted, listed
@@ -147,7 +147,7 @@ def _keys_moved_by(variant: Variant) -> set[str]:
     return {f"{path}.weight" for path in (*paths, *variant.transposed)}
 
 
-def _with_slip(upstream: Contents, variant: Variant) -> dict[str, Weight]:
+def _with_slip(upstream: Contents, variant: Variant) -> dict[str, HeldWeight]:
     """The weights that a port with this slip would have in place of upstream's."""
     arrays = {
         f"{path}.weight": upstream.weights[f"{path}.weight"].unpacked().swapaxes(-1, -2)
@@ -161,7 +161,7 @@ def _with_slip(upstream: Contents, variant: Variant) -> dict[str, Weight]:
                 first, second = reversed(halves) if order.swap else halves
                 whole = fused(first, second, axis, order.split_interleaved)
                 arrays |= zip(keys, unfused(whole, axis, order.fuse_interleaved), strict=True)
-    return {key: Weight((array,)) for key, array in arrays.items()}
+    return {key: HeldWeight((array,)) for key, array in arrays.items()}
 
 
 def _is_harmless(variant: Variant) -> bool:
@@ -174,11 +174,11 @@ def _is_harmless(variant: Variant) -> bool:
     )
 
 
-def _agree(port: Weight | None, upstream: Weight) -> bool:
+def _agree(port: HeldWeight | None, upstream: HeldWeight) -> bool:
     return port is not None and port.shape == upstream.shape and not any(_gaps(port, upstream))
 
 
-def _gaps(port: Weight, upstream: Weight) -> Iterator[Gap | None]:
+def _gaps(port: HeldWeight, upstream: HeldWeight) -> Iterator[Gap | None]:
     """One for each expert of a stack, or else one in all."""
     if len(port.shape) < 3:
         yield gap_between(port, upstream)
@@ -186,7 +186,7 @@ def _gaps(port: Weight, upstream: Weight) -> Iterator[Gap | None]:
         yield from (gap_between(port.rows(n), upstream.rows(n)) for n in range(port.shape[0]))
 
 
-def _fault(port: Weight, upstream: Weight) -> str | None:
+def _fault(port: HeldWeight, upstream: HeldWeight) -> str | None:
     """What is wrong with a weight, as the end of a sentence."""
     gaps = list(_gaps(port, upstream))
     if not (found := [gap for gap in gaps if gap]):

@@ -3,7 +3,7 @@
 from typing import NamedTuple, Self
 
 from blockforge.auditing.fingerprints import fingerprints
-from blockforge.auditing.weights import Weight
+from blockforge.auditing.weights import HeldWeight
 from blockforge.backend import mx, tree_unflatten
 from blockforge.factory import build
 from blockforge.layouts.names import parent_of
@@ -14,16 +14,16 @@ from blockforge.verification.capture import Floats
 
 class Contents(NamedTuple):
     spec: Spec  # without dtype and quantization
-    weights: dict[str, Weight]  # by weight key
+    weights: dict[str, HeldWeight]  # by weight key
 
     @classmethod
     def of(cls, block: Block) -> Self:
         spec, arrays = block.spec, block.weights()
         packings, floats = spec.packings(), spec.replace(dtype=None, quantization=None)
-        weights = {key: Weight((arrays[key],)) for key in floats.tensors()}
+        weights = {key: HeldWeight((arrays[key],)) for key in floats.tensors()}
         for path, packing in packings.items():
             layer = {key.removeprefix(f"{path}."): array for key, array in arrays.items()}
-            weights[f"{path}.weight"] = Weight.of(layer, packing)
+            weights[f"{path}.weight"] = HeldWeight.of(layer, packing)
         return cls(floats, weights)
 
     def block(self) -> Block:

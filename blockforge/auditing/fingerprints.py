@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from blockforge.auditing.weights import Weight
+from blockforge.auditing.weights import HeldWeight
 from blockforge.backend import mx, nn
 from blockforge.identify.mlx_subject import as_expert_linear, is_switch_layer
 from blockforge.nn.layers import packing_of
@@ -16,7 +16,7 @@ _SIDE = 48
 ALIKE = 0.6
 
 
-def fingerprints(weights: Iterable[Weight]) -> Floats:
+def fingerprints(weights: Iterable[HeldWeight]) -> Floats:
     """A unit vector for each matrix, or for the first of each stack."""
     found = [_fingerprint(weight) for weight in weights]
     return np.array(found, np.float32).reshape(len(found), _SIDE * _SIDE)
@@ -28,19 +28,19 @@ def likeness(upstream: Floats, port: Floats) -> float:
     return float(cosines[cosines > ALIKE].sum())
 
 
-def weights_by_holder(model: nn.Module) -> Iterator[tuple[str, Weight]]:
+def weights_by_holder(model: nn.Module) -> Iterator[tuple[str, HeldWeight]]:
     """Every matrix of a model, with the path of the module that holds it."""
     for path, found in model.named_modules():
         module = as_expert_linear(found) if is_switch_layer(found) else found
         if "scales" in module and all(getattr(module, name, None) for name in Packing._fields):
-            yield path, Weight.of(module, packing_of(module))
+            yield path, HeldWeight.of(module, packing_of(module))
             continue
         for array in module.values():
             if isinstance(array, mx.array) and array.size and array.squeeze().ndim > 1:
-                yield path, Weight((array.squeeze(),))
+                yield path, HeldWeight((array.squeeze(),))
 
 
-def _fingerprint(weight: Weight) -> Floats:
+def _fingerprint(weight: HeldWeight) -> Floats:
     while len(weight.shape) > 2:
         weight = weight.rows(0)
     short = min(weight.shape)

@@ -39,9 +39,8 @@ class AuditReport:
             return "FAIL: found no FFN in upstream; if they are inline, pass run_upstream="
         alike = defaultdict(list)
         for row in self.rows:
-            alike[stack_of(row.upstream), stack_of(row.port or ""), row.status, row.cause].append(
-                row
-            )
+            key = stack_of(row.upstream), stack_of(row.port or ""), row.status, row.cause
+            alike[key].append(row)
         lines = [_HEADER[: 4 if self else 5], *map(_cells, alike.values())]
         widths = [max(len(line[column]) for line in lines) for column in range(4)]
         table = ["  ".join(map(str.ljust, line, [*widths, 0])).rstrip() for line in lines]

@@ -18,8 +18,8 @@ _SLACK, _SLACK_OF_ROW = 1.5, 2.0
 _MOST_GAIN_FROM_ROUNDING = 0.02
 
 
-class Weight(NamedTuple):
-    """A vector, a matrix or a stack of them."""
+class HeldWeight(NamedTuple):
+    """A vector, a matrix or a stack of them, in the dtype or packing that a model holds it in."""
 
     arrays: tuple[mx.array, ...]  # the values or, with a packing, the codes, scales and any biases
     packing: Packing | None = None
@@ -50,7 +50,7 @@ class Gap(NamedTuple):
     gain: float | None  # the port's is upstream's times this, if that is all
 
 
-def gap_between(port: Weight, upstream: Weight) -> Gap | None:
+def gap_between(port: HeldWeight, upstream: HeldWeight) -> Gap | None:
     """None if two vectors or matrices of one shape differ by no more than their rounding.
 
     That is measured, by rounding each in the way that the other is stored.
@@ -86,15 +86,15 @@ def _peak(squares: Floats) -> float:
     return sqrt(squares.max() / squares.mean()) if squares.any() else 1.0
 
 
-def _chunks(weight: Weight) -> Iterator[Weight]:
+def _chunks(weight: HeldWeight) -> Iterator[HeldWeight]:
     if len(weight.shape) == 1:
-        weight = Weight((weight.arrays[0][None],))
+        weight = HeldWeight((weight.arrays[0][None],))
     step = max(1, _CHUNK_WEIGHTS // prod(weight.shape[1:]))
     for start in range(0, weight.shape[0], step):
         yield weight.rows(slice(start, start + step))
 
 
-def _row_sums(port: Weight, upstream: Weight) -> Floats:
+def _row_sums(port: HeldWeight, upstream: HeldWeight) -> Floats:
     ours, theirs = (one.unpacked().astype(mx.float32) for one in (port, upstream))
     noise = np.asarray(_rounded_like(port, theirs) - theirs)
     other_noise = np.asarray(_rounded_like(upstream, ours) - ours)
@@ -107,7 +107,7 @@ def _row_sums(port: Weight, upstream: Weight) -> Floats:
     return np.stack([squares, np.vecdot(error, error), noises, np.vecdot(error, exact), drifts])
 
 
-def _rounded_like(stored: Weight, values: mx.array) -> mx.array:
+def _rounded_like(stored: HeldWeight, values: mx.array) -> mx.array:
     if stored.packing:
         return _unpacked(mx.quantize(values, *stored.packing), stored.packing)
     for dtype in _narrow_holders(stored.arrays[0]):
@@ -115,7 +115,7 @@ def _rounded_like(stored: Weight, values: mx.array) -> mx.array:
     return values
 
 
-def _scale_rounding(weight: Weight) -> float:
+def _scale_rounding(weight: HeldWeight) -> float:
     """The rounding of an affine packing's scales, and of the floats that were packed."""
     if not weight.packing:
         return 0

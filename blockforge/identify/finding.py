@@ -4,8 +4,8 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import pairwise, permutations
-from typing import Any, NamedTuple
+from itertools import permutations
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from blockforge.backend import mx, nn
 from blockforge.config.parse import parse_spec
@@ -29,6 +29,11 @@ from blockforge.nn.block import Block
 from blockforge.nn.residual import Residual
 from blockforge.spec.base import Shape
 
+if TYPE_CHECKING:
+    from blockforge.identify.torch_subject import TorchModel
+
+WholeModel: TypeAlias = "MLXModel | TorchModel"
+
 # Names only say where to look. They never decide which spec a module has.
 FFN_CLASS = re.compile(r"(MLP|FFN|FeedForward|SwitchGLU|ChannelMixing)(Block)?$", re.IGNORECASE)
 ATTENTION = re.compile(r"attn|attention", re.IGNORECASE)
@@ -47,12 +52,18 @@ class FoundFFN(NamedTuple):
     reason: str | None = None  # why there is no spec for it
 
 
+class _WatchedCall(NamedTuple):
+    matrix: Matrix
+    call: Call
+    shares_input: bool  # with the call before it, as gate and up do
+
+
 def is_torch_module(value: object) -> bool:
     """It imports nothing: whoever has such a module has imported PyTorch."""
     return (torch := sys.modules.get("torch")) is not None and isinstance(value, torch.nn.Module)
 
 
-def view_of(model: Any) -> Any:
+def _whole_model(model: Any) -> WholeModel:
     if isinstance(model, nn.Module):
         return MLXModel(model)
     if not is_torch_module(model):
@@ -71,17 +82,17 @@ def find_ffns(
     Those that are written inline in a layer are identified by watching `run()`, a forward pass.
     `everywhere` also tries what is named like attention, or ends at another width than it starts.
     """
-    view = view_of(model)
-    names = TensorNames(view.shapes)
-    found = list(_modules(view, names, "", model, everywhere))
+    whole = _whole_model(model)
+    names = TensorNames(whole.shapes)
+    found = list(_modules(whole, names, "", model, everywhere))
     taken = {name for one in found for name in names.under(one.path)}
     inline = {
         layers[-1]: FoundFFN(common_path(layers), None, reason)
-        for layers, reason in without_modules(view.layers, taken)
+        for layers, reason in without_modules(whole.layers, taken)
     }
     if run is not None:
-        inline |= _watch(view, run, taken, everywhere)
-    order = {path: index for index, path in enumerate(_paths(view, "", model))}
+        inline |= _watch(whole, run, taken, everywhere)
+    order = {path: index for index, path in enumerate(_paths(whole, "", model))}
     return sorted([*found, *inline.values()], key=lambda one: order.get(one.path, len(order)))
 
 
@@ -98,27 +109,29 @@ def with_distinct_paths(ffns: list[FoundFFN]) -> list[FoundFFN]:
 
 def called_layers(model: Any, run: Callable[[], Any]) -> list[str]:
     """The paths of the linear layers that `run()` calls, in that order."""
-    calls = _calls_of(view_of(model), run)
-    return [matrix.name.removesuffix(".weight") for matrix, _, _ in calls]
+    calls = _calls_of(_whole_model(model), run)
+    return [one.matrix.name.removesuffix(".weight") for one in calls]
 
 
-def _paths(view: Any, path: str, module: Any) -> Iterator[str]:
+def _paths(whole: WholeModel, path: str, module: Any) -> Iterator[str]:
     yield path
-    for name, child in view.children(module):
-        yield from _paths(view, joined(path, name), child)
+    for name, child in whole.children(module):
+        yield from _paths(whole, joined(path, name), child)
 
 
 def _modules(
-    view: Any, names: TensorNames, path: str, module: Any, everywhere: bool
+    whole: WholeModel, names: TensorNames, path: str, module: Any, everywhere: bool
 ) -> Iterator[FoundFFN]:
     """The innermost FFNs under a module, but the whole of a mixture."""
-    if _is_as_we_built_it(view, path, module):
+    if _is_as_we_built_it(whole, path, module):
         yield _own_block(path, module)
         return
-    shapes = _shapes_under(view, names, path)
-    children = [(joined(path, name), child) for name, child in view.children(module)]
-    is_lowest = _is_mixture(shapes) and not any(_holds_a_mixture(view, names, *c) for c in children)
-    mixture = _identified(view, path, module) if is_lowest else None
+    shapes = _shapes_under(whole, names, path)
+    children = [(joined(path, name), child) for name, child in whole.children(module)]
+    is_lowest = _is_mixture(shapes) and not any(
+        _holds_a_mixture(whole, names, *c) for c in children
+    )
+    mixture = _identified(whole, path, module) if is_lowest else None
     # A whole layer that holds a router and experts is no FFN.
     if mixture and (mixture.identified or not any(map(ATTENTION.search, shapes))):
         yield mixture
@@ -128,7 +141,7 @@ def _modules(
         yield from (FoundFFN(joined(path, name), None, UNROUTED) for name in sorted(lists))
         starts = tuple(f"{joined(path, name)}." for name in lists)
         children = [one for one in children if not f"{one[0]}.".startswith(starts)]
-    inner = [one for child in children for one in _modules(view, names, *child, everywhere)]
+    inner = [one for child in children for one in _modules(whole, names, *child, everywhere)]
     yield from inner
     if inner or lists:
         return
@@ -138,20 +151,20 @@ def _modules(
     name = f"{path.rpartition('.')[2]} {type(module).__name__}"
     is_named = FFN_CLASS.search(type(module).__name__) and len(_matrices(shapes)) > 1
     has_shapes = _has_ffn_shapes(shapes, everywhere) and (everywhere or not ATTENTION.search(name))
-    if (is_named or has_shapes) and (found := _identified(view, path, module)):
+    if (is_named or has_shapes) and (found := _identified(whole, path, module)):
         # A layer with a norm may do more than its FFN, which then counts as written inline.
         has_norm = any("Norm" in type(child).__name__ for _, child in children)
         if found.identified or _FFN_NAME.search(name) or not (has_norm or ATTENTION.search(name)):
             yield found
 
 
-def _is_as_we_built_it(view: Any, path: str, module: Any) -> bool:
+def _is_as_we_built_it(whole: WholeModel, path: str, module: Any) -> bool:
     """Whether it is a block whose spec can be trusted: with our code, and ordinary layers."""
     if not isinstance(module, Block) or isinstance(module, Residual):
         return False
     projections = module.requested_spec.projections()
     return type(module).__call__.__module__.startswith("blockforge.") and all(
-        one.is_router or joined(path, module.layer_path(role)) in view.layers
+        one.is_router or joined(path, module.layer_path(role)) in whole.layers
         for role, one in projections.items()
     )
 
@@ -176,22 +189,22 @@ def _identify(subject: Subject) -> Identified:
         return identify(_WithSkip(subject))
 
 
-def _identified(view: Any, path: str, module: Any) -> FoundFFN | None:
-    """None for a module that is no function of one input."""
-    if (likeness := view.likeness(module)) not in view.identified:
-        view.identified[likeness] = _spec_or_reason(view, module)
-    if not isinstance(found := view.identified[likeness], Identified):
+def _identified(whole: WholeModel, path: str, module: Any) -> FoundFFN | None:
+    """None for a module that is no function of one input, as experts without a router are not."""
+    if (trial_key := whole.trial_key(module)) not in whole.identified:
+        whole.identified[trial_key] = _spec_or_reason(whole, module)
+    if not isinstance(found := whole.identified[trial_key], Identified):
         return None if found is None else FoundFFN(path, None, found)
     is_bare_experts = found.spec.type != "moe" and any(
-        len(view.shapes.get(joined(path, one.names[0]), ())) == 3 and not one.unit_axes
+        len(whole.shapes.get(joined(path, one.names[0]), ())) == 3 and not one.unit_axes
         for one in found.tensors.values()
     )
     return None if is_bare_experts else FoundFFN(path, found.under(path))
 
 
-def _spec_or_reason(view: Any, module: Any) -> Identified | str | None:
+def _spec_or_reason(whole: WholeModel, module: Any) -> Identified | str | None:
     try:
-        found = _identify(view.subject(module)).without_norms()
+        found = _identify(whole.subject(module)).without_norms()
     except NeedsMoreInputs:
         return None
     except NotExpressible as reason:
@@ -222,8 +235,8 @@ def _own_block(path: str, block: Block) -> FoundFFN:
     return FoundFFN(path, Identified(spec, tensors).under(path))
 
 
-def _shapes_under(view: Any, names: TensorNames, path: str) -> dict[str, Shape]:
-    return {name.removeprefix(start_of(path)): view.shapes[name] for name in names.under(path)}
+def _shapes_under(whole: WholeModel, names: TensorNames, path: str) -> dict[str, Shape]:
+    return {name.removeprefix(start_of(path)): whole.shapes[name] for name in names.under(path)}
 
 
 def _matrices(shapes: dict[str, Shape]) -> list[Shape]:
@@ -273,14 +286,14 @@ def _is_mixture(shapes: dict[str, Shape]) -> bool:
     return (2 <= len(stacks) <= 3 and is_stacked) or (len(flat) == 3 and len(matrices) == 4)
 
 
-def _holds_a_mixture(view: Any, names: TensorNames, path: str, module: Any) -> bool:
+def _holds_a_mixture(whole: WholeModel, names: TensorNames, path: str, module: Any) -> bool:
     if isinstance(module, Block):
         return module.requested_spec.ffn_spec.type == "moe"
-    if any(_holds_a_mixture(view, names, joined(path, n), c) for n, c in view.children(module)):
+    if any(_holds_a_mixture(whole, names, joined(path, n), c) for n, c in whole.children(module)):
         return True
     return (
-        _is_mixture(_shapes_under(view, names, path))
-        and _identified(view, path, module) is not None
+        _is_mixture(_shapes_under(whole, names, path))
+        and _identified(whole, path, module) is not None
     )
 
 
@@ -335,19 +348,19 @@ def common_path(paths: list[str]) -> str:
     return ".".join(common)
 
 
-def _calls_of(view: Any, run: Callable[[], Any]) -> list[tuple[Matrix, bool, Call]]:
-    """Each call of a linear layer, with whether it had the same input as the one before."""
-    seen: list[tuple[Matrix, bool, Call]] = []
+def _calls_of(whole: WholeModel, run: Callable[[], Any]) -> list[_WatchedCall]:
+    """Each call of a linear layer, in order."""
+    seen: list[_WatchedCall] = []
     values, last_input = varied_values(), None
 
     def stand_in(matrix: Matrix, x: Any, rows: mx.array) -> mx.array:
         nonlocal last_input
         result = values(matrix, (len(rows), matrix.outputs))
-        seen.append((matrix, x is last_input, Call(rows, None, result)))
+        seen.append(_WatchedCall(matrix, Call(rows, None, result), x is last_input))
         last_input = x
         return result
 
-    with view.watched(stand_in, _WATCHED_ROWS):
+    with whole.watched(stand_in, _WATCHED_ROWS):
         try:
             run()
         except Exception as error:  # the model's own code, which may raise anything
@@ -358,15 +371,15 @@ def _calls_of(view: Any, run: Callable[[], Any]) -> list[tuple[Matrix, bool, Cal
 
 
 def _watch(
-    view: Any, run: Callable[[], Any], taken: set[str], everywhere: bool
+    whole: WholeModel, run: Callable[[], Any], taken: set[str], everywhere: bool
 ) -> dict[str, FoundFFN]:
     """The FFNs among the layers that a forward pass calls in a row, by their last layer."""
-    seen = _calls_of(view, run)
+    seen = _calls_of(whole, run)
     found: dict[str, FoundFFN] = {}
-    for end, (before, (output, _, _)) in enumerate(pairwise(seen), 1):
-        window = seen[end - (2 if before[1] and end > 1 else 1) : end + 1]
-        calls = {matrix: call for matrix, _, call in window}
-        *inputs, _ = calls
+    for end in range(1, len(seen)):
+        start = end - 2 if seen[end - 1].shares_input else end - 1
+        calls = {one.matrix: one.call for one in seen[start : end + 1]}
+        inputs, output = list(calls)[:-1], seen[end].matrix
         paths = [matrix.name.removesuffix(".weight") for matrix in calls]
         if not inputs or output.name in taken or paths[-1] in found:
             continue

@@ -71,7 +71,7 @@ def _with_out_dtype(block: Block) -> Block:
 
 def _run_module(module: Any, dim: int) -> tuple[mx.array, Rows]:
     """Some tokens, and the module's float32 results for them and for each nudged copy of them."""
-    from blockforge.identify.torch_subject import call, to_mlx, to_torch, twin_of, weights_of
+    from blockforge.identify.torch_subject import result_of, to_mlx, to_torch, twin_of, weights_of
 
     if any(tensor.is_meta for tensor in weights_of(module).values()):
         raise BlockforgeError("the module is on the meta device, and has no weights to read")
@@ -81,9 +81,9 @@ def _run_module(module: Any, dim: int) -> tuple[mx.array, Rows]:
     inputs = mx.array(np.stack([x, *nudged]).astype(np.float32))
     twin = twin_of(module, {n: t.detach().cpu().float() for n, t in weights_of(module).items()})
     try:
-        result = call(twin, to_torch(inputs))
+        result = result_of(twin, to_torch(inputs))
     except NotExpressible:  # it takes no batch axis
-        result = call(twin, to_torch(inputs.flatten(0, 1)))
+        result = result_of(twin, to_torch(inputs.flatten(0, 1)))
     return inputs[0], as_float64(to_mlx(result)).reshape(1 + _NUDGES, len(x), -1)
 
 
@@ -109,10 +109,8 @@ def _is_tied(block: Block, x: mx.array) -> Any:
     if not isinstance(spec := block.spec, MoESpec):
         return False
     logits, bias = block["router"](x), block["router"].get("selection_bias", 0)
-    nudges: Rows = np.random.default_rng(0).uniform(-1e-6, 1e-6, (_TIE_DRAWS, 1, spec.num_experts))
-    nudged = mx.array(nudges.astype(np.float32)) + bias * (1 + mx.array(nudges.astype(np.float32)))
-    chosen = mx.sort(
-        routing.choose(spec, mx.broadcast_to(logits, (_TIE_DRAWS, *logits.shape)), nudged)[0],
-        axis=-1,
-    )
+    draws = np.random.default_rng(0).uniform(-1e-6, 1e-6, (_TIE_DRAWS, 1, spec.num_experts))
+    nudges = mx.array(draws.astype(np.float32))
+    logits = mx.broadcast_to(logits, (_TIE_DRAWS, *logits.shape))
+    chosen = mx.sort(routing.choose(spec, logits, nudges + bias * (1 + nudges))[0], axis=-1)
     return np.asarray((chosen != chosen[0]).any(axis=(0, -1)))

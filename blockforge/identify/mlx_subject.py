@@ -1,7 +1,7 @@
 """An MLX module as the subject of trials: a copy of it, with stand-ins for its linear layers."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -13,8 +13,9 @@ from blockforge.identify.trials import (
     StandIn,
     group_experts,
     grouped_shapes,
+    required_arguments,
+    split_experts,
 )
-from blockforge.layouts.stored_tensor import numbered
 from blockforge.nn.kernel_linears import KernelLinear, KernelQuantizedLinear
 from blockforge.nn.layers import ExpertLinear, Router, input_width, without_adapter
 from blockforge.plain_mlx.copies import with_parameters
@@ -29,8 +30,9 @@ _LINEAR_CALLS: tuple[Any, ...] = (
     nn.Linear.__call__,
     nn.QuantizedLinear.__call__,
     ExpertLinear.__call__,
+    KernelLinear.__call__,
+    KernelQuantizedLinear.__call__,
 )
-_LINEAR_CALLS += (KernelLinear.__call__, KernelQuantizedLinear.__call__)
 _TOP_K = 2
 
 
@@ -89,12 +91,6 @@ def weight_shapes(module: nn.Module, layers: Mapping[str, Matrix]) -> dict[str, 
         rows = (one.experts, one.outputs) if one.experts else (one.outputs,)
         shapes |= {one.name: (*rows, one.inputs)} | ({one.bias: rows} if one.bias else {})
     return shapes
-
-
-def required_arguments(function: Callable[..., Any]) -> list[str]:
-    parameters = inspect.signature(function).parameters.values()
-    named = (one for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD))
-    return [one.name for one in named if one.default is one.empty]
 
 
 class _Called(nn.Module):
@@ -213,12 +209,6 @@ class MLXSubject:
         return result
 
 
-def split_experts(pattern: str, array: mx.array) -> dict[str, mx.array]:
-    """The array under its name, or each expert's part of it under that expert's."""
-    names = numbered(pattern, len(array) if array.ndim else 0)
-    return {pattern: array} if names == (pattern,) else dict(zip(names, array, strict=True))
-
-
 def _put(module: Any, path: str, value: Any) -> None:
     *parents, last = path.split(".")
     for key in parents:
@@ -234,10 +224,10 @@ class MLXModel:
     """A whole MLX model, in which to look for FFNs."""
 
     subject, children = MLXSubject, staticmethod(_children)
-    likeness = id  # each module is tried by itself
+    trial_key = staticmethod(id)  # each module is tried by itself
 
     def __init__(self, model: nn.Module) -> None:
-        self.identified: dict[int, Any] = {}  # by likeness
+        self.identified: dict[Hashable, Any] = {}  # by trial_key
         self.root, self.layers = model, linear_layers(model)
         self.shapes = weight_shapes(model, self.layers)
 

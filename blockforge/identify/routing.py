@@ -33,7 +33,7 @@ _HUGE = 2.0**24
 
 
 class Parts(NamedTuple):
-    """A mixture's matrices. A router or gate that is multiplied without a layer is a name."""
+    """A mixture's matrices. A router that is multiplied by without a layer is a name."""
 
     experts: Wiring
     router: Matrix | str
@@ -200,6 +200,8 @@ def _observe(
     if isinstance(parts.router, str):
         logits = trial.x @ vectors[parts.router].T
     _require_untouched_input(parts, trial)
+    if not parts.experts.explains(trial.calls, most=2**18):
+        raise NotExpressible("its experts do not all compute the same function")
     shared = np.zeros(trial.result.shape)
     if parts.shared:
         result = trial.calls[parts.shared.output].result
@@ -220,8 +222,6 @@ def _require_untouched_input(parts: Parts, trial: Trial) -> None:
             raise NotExpressible(
                 f"it changes its input before {matrix.name.removesuffix('.weight')}"
             )
-    if not parts.experts.explains(trial.calls, most=2**18):
-        raise NotExpressible("its experts do not all compute the same function")
 
 
 def _rows_by_token(experts: Wiring, trial: Trial) -> tuple[Any, Rows]:

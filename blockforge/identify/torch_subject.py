@@ -21,7 +21,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from blockforge.backend import mx
 from blockforge.errors import BlockforgeError
 from blockforge.identify.independence import DEPENDENT
-from blockforge.identify.mlx_subject import required_arguments, split_experts
 from blockforge.identify.trials import (
     Matrix,
     NeedsMoreInputs,
@@ -29,6 +28,8 @@ from blockforge.identify.trials import (
     StandIn,
     group_experts,
     grouped_shapes,
+    required_arguments,
+    split_experts,
 )
 
 aten = torch.ops.aten
@@ -109,7 +110,7 @@ def set_weights(module: torch.nn.Module, weights: Mapping[str, torch.Tensor]) ->
         (owner._parameters if last in owner._parameters else owner._buffers)[last] = tensor  # type: ignore[assignment]
 
 
-def call(module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
+def result_of(module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
     """The module's result for x. Of several, such as a router's logits too, the first."""
     try:
         with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.random.fork_rng([]):
@@ -165,7 +166,7 @@ class TorchSubject:
         set_weights(self._twin, weights := self._zeros | given)
         self._twin.train(training)
         with _Intercepting(self, weights, stand_in, set(given)):
-            result = call(self._twin, to_torch(x))
+            result = result_of(self._twin, to_torch(x))
         counters = _counters(self._twin)
         if self._counters.setdefault((x.shape, training), counters) != counters:
             raise NotExpressible("it keeps state from one call to the next")
@@ -295,7 +296,7 @@ class TorchModel:
 
     def __init__(self, model: torch.nn.Module) -> None:
         self.root = model
-        self.identified: dict[Hashable, Any] = {}  # by likeness
+        self.identified: dict[Hashable, Any] = {}  # by trial_key
         self.shapes = {name: tuple(tensor.shape) for name, tensor in weights_of(model).items()}
         self.layers = {
             path: matrix
@@ -304,7 +305,7 @@ class TorchModel:
         }
 
     @staticmethod
-    def likeness(module: torch.nn.Module) -> Hashable:
+    def trial_key(module: torch.nn.Module) -> Hashable:
         """Equal for modules that differ only in their weights' values, which no trial reads."""
         weights = {id(one) for one in weights_of(module).values()}
         seen: dict[int, int] = {}

@@ -4,12 +4,14 @@ A stand-in returns values of our choosing and notes what it was given. No weight
 matrix multiplied, so a trial is as quick and as exact for a quantized 70B model as for a toy.
 """
 
+import inspect
 import re
 import zlib
 from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cache
+from itertools import product
 from math import prod
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -80,8 +82,14 @@ class Subject(Protocol):
         """The input and the result as rows, with `vectors` in place of those weights."""
 
 
+def required_arguments(function: Callable[..., Any]) -> list[str]:
+    parameters = inspect.signature(function).parameters.values()
+    named = (one for one in parameters if one.kind not in (one.VAR_POSITIONAL, one.VAR_KEYWORD))
+    return [one.name for one in named if one.default is one.empty]
+
+
 # A weight with more values than this must be a matrix, and is given none.
-MOST_VALUES = 2**21
+_MOST_VALUES = 2**21
 
 
 class Bench:
@@ -95,12 +103,11 @@ class Bench:
         self.vectors = {
             name: 1 + 0.5 * _uniform(name, shape)
             for name, shape in subject.shapes.items()
-            if prod(shape) <= MOST_VALUES
+            if prod(shape) <= _MOST_VALUES
         }
         self.unexplained = dict(subject.shapes)
-        self.has_batch_axis = True
-        first = self._first_trial()
-        self.dim, self.matrices = first.x.shape[-1], list(first.calls)
+        self.has_batch_axis, self.dim = True, 0  # the first trial settles both
+        self.matrices = list(self._first_trial().calls)
         self.explain(name for one in self.matrices for name in (one.name, one.bias) if name)
         self.vectors = {
             name: self.vectors[name] for name in self.unexplained if name in self.vectors
@@ -151,12 +158,12 @@ class Bench:
     def _first_trial(self) -> Trial:
         """Find the input's width, and whether it has a batch axis, by trying."""
         errors = []
-        for self.has_batch_axis in (True, False):
-            for self.dim in dict.fromkeys(self.subject.widths):  # noqa: B020
-                try:
-                    return self.run(6, moderate_values())
-                except NotExpressible as error:
-                    errors.append(error)
+        for has_batch_axis, dim in product((True, False), dict.fromkeys(self.subject.widths)):
+            self.has_batch_axis, self.dim = has_batch_axis, dim
+            try:
+                return self.run(6, moderate_values())
+            except NotExpressible as error:
+                errors.append(error)
         raise errors[0] if errors else NotExpressible("it has no matrix of weights")
 
     def _find_added_biases(self) -> None:
@@ -211,6 +218,12 @@ def grouped_shapes(shapes: Mapping[str, Shape]) -> dict[str, Shape]:
         count = max(found.get(pattern, (0,))[0], number + 1) if number is not None else None
         found[pattern] = shapes[name] if count is None else (count, *shapes[name])
     return found
+
+
+def split_experts(pattern: str, array: mx.array) -> dict[str, mx.array]:
+    """The array under its name, or each expert's part of it under that expert's."""
+    names = numbered(pattern, len(array) if array.ndim else 0)
+    return {pattern: array} if names == (pattern,) else dict(zip(names, array, strict=True))
 
 
 @cache

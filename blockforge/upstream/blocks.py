@@ -62,10 +62,14 @@ def load_blocks(
 
 
 def _blocks_of_checkpoint(model: UpstreamModel, residual: bool, dtype: Any) -> "Blocks":
+    loaders: dict[str, Callable[[], Block]] = {}
+    refused: dict[str, str] = {}
+
     def load(spec: Spec, prefix: str) -> Block:
         return build_planned(plan_block(model, spec, prefix))
 
     def left() -> dict[str, str]:
+        """The refused layers, and tensors named like an FFN's that no layer accounts for."""
         known = {*loaders, *refused}
         around = {"", *(path for prefix in known for path in paths_to(prefix))}
         reason = model.why_no_towers or (
@@ -78,8 +82,6 @@ def _blocks_of_checkpoint(model: UpstreamModel, residual: bool, dtype: Any) -> "
             if known.isdisjoint(paths_to(prefix)) and prefix not in around
         }
 
-    loaders: dict[str, Callable[[], Block]] = {}
-    refused: dict[str, str] = {}
     for _, layer in model.stored_layers():
         try:
             spec = model.spec_of(layer, residual)

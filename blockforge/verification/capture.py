@@ -38,7 +38,7 @@ _ROUNDINGS_OF_SUM = _ROUNDINGS_OF_NORM = 4
 _LEAST_SHOWN = 0.2  # the share of a token's values in which the branch must outweigh the rounding
 
 
-class Fit(NamedTuple):
+class CaptureFit(NamedTuple):
     """How far an output is from the capture's, relative to the size of the capture's."""
 
     error: float  # the largest difference
@@ -130,11 +130,11 @@ class Capture(NamedTuple):
             errors: Floats = np.abs(self.difference(output)).max(axis=-1)
         return np.where(np.isnan(errors), np.float32(inf), errors)
 
-    def fit(self, output: Floats, is_tied: Callable[[Self], Flags], most_tied: float) -> Fit:
+    def fit(self, output: Floats, is_tied: Callable[[Self], Flags], most_tied: float) -> CaptureFit:
         """`is_tied` says which tokens are near a tie in routing; a share of them is excused."""
         errors = self.token_errors(output)
         if not np.isfinite(errors).all():
-            return Fit(inf, inf, int((errors > self.tolerance).sum()))
+            return CaptureFit(inf, inf, int((errors > self.tolerance).sum()))
         wrong = errors > self.tolerance
         counted = np.ones(len(errors), bool)
         if 0 < wrong.sum() <= most_tied * len(errors) and is_tied(self.tokens(wrong)).all():
@@ -143,7 +143,7 @@ class Capture(NamedTuple):
         rms = float(np.sqrt(squares.mean()))
         inexact = int((output != self.y)[counted].sum()) if self.precision.name == "float32" else 0
         error, tied = float(errors[counted].max()), int((~counted).sum())
-        return Fit(error, rms, int(wrong.sum()), tied, inexact)
+        return CaptureFit(error, rms, int(wrong.sum()), tied, inexact)
 
     def sample(self, output: Floats, count: int, expecting: Floats | None = None) -> Self:
         """A few tokens: half spread evenly, half those where `output` is most wrong.

@@ -7,7 +7,7 @@ import numpy as np
 
 from blockforge.spec import MoESpec, Spec
 from blockforge.verification.branch_factors import BranchFactors
-from blockforge.verification.capture import PRECISIONS, Capture, Fit, Floats
+from blockforge.verification.capture import PRECISIONS, Capture, CaptureFit, Floats
 from blockforge.verification.modulation_slips import PLAIN_SCALE
 from blockforge.verification.report import rounded
 from blockforge.verification.search import Finding
@@ -29,7 +29,7 @@ def on_matches(findings: list[Finding], capture: Capture, is_close: bool) -> Ite
         yield _cannot_tell(capture, "these changes apart")
 
 
-def on_pass(lookalikes: list[Variant], capture: Capture, fit: Fit) -> Iterator[str]:
+def on_pass(lookalikes: list[Variant], capture: Capture, fit: CaptureFit) -> Iterator[str]:
     if fit.tied_tokens:
         yield (
             f"{fit.tied_tokens} of the tokens were left out: their best experts are so near a tie "
@@ -68,7 +68,7 @@ def _cannot_tell(capture: Capture, what: str) -> str:
 
 
 def on_failure(
-    spec: Spec, closest: Finding | None, capture: Capture, output: Floats, fit: Fit
+    spec: Spec, closest: Finding | None, capture: Capture, output: Floats, fit: CaptureFit
 ) -> Iterator[str]:
     tokens, difference = len(output), output - capture.y
     yield "no near variant matches" + (

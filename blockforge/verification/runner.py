@@ -39,7 +39,7 @@ class VariantRunner:
         self._block, self._arrays, self._packings = block, block.weights(), spec.packings()
         sizes = [(one.inputs, one.outputs) for one in spec.projections().values()]
         kept = max(3, _KEPT_WEIGHTS // max(inputs * outputs for inputs, outputs in sizes))
-        self._weight = lru_cache(kept)(self._widened)
+        self._weight = lru_cache(kept)(self._float32_weight)
         # A few tokens at a time: these hold their input as well as their result.
         kept = max(3, _KEPT_PRODUCT_FLOATS // (8 * max(map(sum, sizes))))
         self._remembered = lru_cache(kept)(self._product_of_bytes)
@@ -90,7 +90,9 @@ class VariantRunner:
             if variant.norms_swapped:
                 layer = {"norm": "out_norm", "out_norm": "norm"}.get(layer, layer)
             is_weight = name == "weight"
-            stored = self._widened(layer, None) if is_weight else self._arrays[f"{layer}.{name}"]
+            stored = (
+                self._float32_weight(layer, None) if is_weight else self._arrays[f"{layer}.{name}"]
+            )
             arrays[key] = mx.array(stored).astype(mx.float32)
         block.update(tree_unflatten(list(arrays.items())) if arrays else {})
         return block
@@ -155,7 +157,7 @@ class VariantRunner:
         x = np.frombuffer(data, np.float32).reshape(-1, weight.shape[-1])
         return ((weight.T if transposed else weight) @ x.T).T  # BLAS is quicker this way round
 
-    def _widened(self, path: str, expert: int | None) -> Floats:
+    def _float32_weight(self, path: str, expert: int | None) -> Floats:
         def part(name: str) -> Any:
             if (array := self._arrays.get(f"{path}.{name}")) is None:
                 return None

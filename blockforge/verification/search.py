@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from blockforge.spec import MoESpec, ResidualSpec
-from blockforge.verification.capture import ENOUGH_VALUES, Capture, Fit, Floats
+from blockforge.verification.capture import ENOUGH_VALUES, Capture, CaptureFit, Floats
 from blockforge.verification.runner import VariantRunner
 from blockforge.verification.variants import (
     ADDED_CLAMP,
@@ -38,10 +38,12 @@ Restate = Callable[..., Iterator[Variant]]
 
 class Finding(NamedTuple):
     variant: Variant
-    fit: Fit
+    fit: CaptureFit
 
 
-def clearly_better(fit: Fit, than: Fit, fewest_inexact: int = _FEWEST_INEXACT) -> bool:
+def clearly_better(
+    fit: CaptureFit, than: CaptureFit, fewest_inexact: int = _FEWEST_INEXACT
+) -> bool:
     """By more than rounding can explain.
 
     Under a tiny gate or layer scale, a slip changes only the last bit of some sums, and the right
@@ -158,7 +160,7 @@ class Search:
     def _finding(self, variant: Variant, capture: Capture) -> Finding:
         return Finding(variant, self._fit(variant, capture, self._runner.run(variant, capture)))
 
-    def _fit(self, variant: Variant, capture: Capture, output: Floats) -> Fit:
+    def _fit(self, variant: Variant, capture: Capture, output: Floats) -> CaptureFit:
         most_tied = MOST_TIED if capture is self._capture else _MOST_TIED_IN_PROBE
         return capture.fit(output, partial(self._runner.is_tied, variant), most_tied)
 
