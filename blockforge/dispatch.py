@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from threading import current_thread, main_thread
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from blockforge.backend import mx, nn
@@ -90,7 +91,7 @@ def run(
             return run_formula(formula, layers, x, experts)
         count = len(layers) - formula.has_inner_norm
         layers = [*(partial(project, layer) for layer in layers[:count]), *layers[count:]]
-        return run_steps(lambda x: run_formula(formula, layers, x, experts), x)
+        return run_steps(lambda x: run_formula(formula, layers, x, experts, _BY_LAYER), x)
 
     if decisions is not None:
         if not is_by_layer:
@@ -135,6 +136,16 @@ def project(
     elif not isinstance(call, str):
         return call()
     return primitives.project(layer if reason else plain_copy(layer), *arguments, **options)
+
+
+def _activate(step: Any, *arrays: mx.array) -> mx.array:
+    if _dry_run.get() is None and callable(call := choice.activation_call(step, arrays)):
+        return call()
+    return primitives.elementwise(step, *arrays)
+
+
+# The primitives of a block that runs layer by layer.
+_BY_LAYER = SimpleNamespace(**vars(primitives) | {"elementwise": _activate})
 
 
 def run_steps(steps: Callable[[mx.array], mx.array], x: mx.array) -> mx.array:

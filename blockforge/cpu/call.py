@@ -1,9 +1,7 @@
 """Calling a formula on the CPU kernels: on MLX's own memory, a chunk of tokens at a time."""
 
-import ctypes
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
-from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,16 +10,12 @@ from blockforge.backend import dtype_name, mx
 from blockforge.cpu.kernels.compiler import HAS_BFLOAT16, HAS_FLOAT16, WIDTH
 from blockforge.cpu.kernels.operands import Layer, Matrix
 from blockforge.cpu.kernels.program import GradientProgram, Program, address_of, buffer, chunks
-from blockforge.cpu.kernels.vectors import BFLOAT16, FLOAT16, FLOAT32
+from blockforge.cpu.kernels.vectors import BFLOAT16
 from blockforge.cpu.kernels.weights import Format
 from blockforge.cpu.layers import LORA_ARRAYS
+from blockforge.cpu.memory import DTYPES, addresses_of, allocate
 from blockforge.errors import BlockforgeError
-from blockforge.plain_mlx.assumptions import assumption
-from blockforge.plain_mlx.tracing import evaluate_keeping_graph, in_transform
 
-_DTYPES = {mx.float32: FLOAT32, mx.bfloat16: BFLOAT16} | (
-    {mx.float16: FLOAT16} if HAS_FLOAT16 else {}
-)
 _ROW_NUMBERS, _INPUT, _OUTPUT, _COTANGENT, _FIRST_WEIGHT = range(5)
 
 Key = tuple[int, str]  # a layer's position, and the name of one of its arrays
@@ -92,7 +86,7 @@ def _misfit(
         if inputs % WIDTH or group_size.bit_count() != 1:
             return f"the kernels don't read {inputs} weights in groups of {group_size}"
     for needed in (signature.dtype, *(arrays[name][1] for name in floats if name in arrays)):
-        if needed not in _DTYPES:
+        if needed not in DTYPES:
             return f"the kernels have no {dtype_name(needed)} on this CPU"
     fits = all(arrays[name][0] == floats[name] for name in floats if name in arrays)
     return None if fits else _MISFIT
@@ -128,7 +122,7 @@ class KernelCall:
     def forward(
         self, x: mx.array, weights: Sequence[mx.array], experts: mx.array | None
     ) -> mx.array:
-        result = _allocate((*x.shape[:-1], self.result_width), self.result_dtype)
+        result = allocate((*x.shape[:-1], self.result_width), self.result_dtype)
         self._run(None, [x, result, result], weights, experts)
         return result
 
@@ -144,8 +138,8 @@ class KernelCall:
         # Chunks of tokens add to the sums one after another, which 16 bits would round each time.
         is_one_chunk = len(chunks(x.size // self.signature.width, self.total_width)) == 1
         dtypes = {key: self.arrays[key][1] if is_one_chunk else mx.float32 for key in trained}
-        sums = [_allocate(self.arrays[key][0], dtype) for key, dtype in dtypes.items()]
-        x_gradient = _allocate(x.shape, x.dtype)
+        sums = [allocate(self.arrays[key][0], dtype) for key, dtype in dtypes.items()]
+        x_gradient = allocate(x.shape, x.dtype)
         rows = [x, x_gradient, cotangent.astype(self.result_dtype)]
         self._run(tuple(dtypes.items()), rows, [*weights, *sums], experts)
         for index, key in enumerate(trained):
@@ -163,13 +157,7 @@ class KernelCall:
     ) -> None:
         """`by_row` is x, the output and any cotangent. `by_expert` is weights and gradient sums."""
         arrays, rows = [*by_row, *by_expert], by_row[0].size // self.signature.width
-        mx.eval(arrays)
-        try:
-            addresses = list(map(address_of, arrays))
-        except (BufferError, TypeError):  # some are not row-contiguous
-            arrays = list(map(_contiguous, arrays))
-            evaluate_keeping_graph(arrays)  # a plain evaluation could cut x from its gradient
-            addresses = list(map(address_of, arrays))
+        addresses = addresses_of(arrays)
         tokens, stacks = addresses[:3], addresses[3:]
         if experts is None:
             for first, count in chunks(rows, self.total_width):
@@ -194,7 +182,7 @@ class KernelCall:
 
         def rows(index: int, width: int, dtype: mx.Dtype) -> Matrix:
             numbers = buffer(_ROW_NUMBERS) if signature.has_experts else 0
-            return Matrix(buffer(index), count, width, Format(_DTYPES[dtype]), row_numbers=numbers)
+            return Matrix(buffer(index), count, width, Format(DTYPES[dtype]), row_numbers=numbers)
 
         like_x = (signature.width, signature.dtype)
         like_result = (self.result_width, self.result_dtype)
@@ -216,7 +204,7 @@ class KernelCall:
         def floats(name: str, rows: int, columns: int) -> Matrix | None:
             if name not in at:
                 return None
-            return Matrix(at[name], rows, columns, Format(_DTYPES[dtypes[index, name]]))
+            return Matrix(at[name], rows, columns, Format(DTYPES[dtypes[index, name]]))
 
         def lora_layer(name: str) -> Layer:
             """mlx-lm stores it with the inputs first."""
@@ -228,10 +216,10 @@ class KernelCall:
         if packing := self.signature.packings[index]:
             group_size, bits, mode = packing
             # bfloat16 holds each value of the other modes exactly.
-            dtype = _DTYPES[self.arrays[index, "scales"][1]] if mode == "affine" else BFLOAT16
+            dtype = DTYPES[self.arrays[index, "scales"][1]] if mode == "affine" else BFLOAT16
             format = Format(dtype, bits, group_size, mode)
         else:
-            format = Format(_DTYPES[self.arrays[index, "weight"][1]])
+            format = Format(DTYPES[self.arrays[index, "weight"][1]])
         scale = self.signature.lora_scales[index]
         return Layer(
             Matrix(at["weight"], outputs, inputs, format, at.get("scales", 0), at.get("biases", 0)),
@@ -251,39 +239,3 @@ def _runs(numbers: Any, experts: int) -> Iterator[tuple[int, int, int]]:
         if count:
             yield expert, start, count
             start += count
-
-
-def _contiguous(array: Any) -> Any:
-    return array if memoryview(array).c_contiguous else mx.contiguous(array)
-
-
-def _allocate(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
-    """Zeros for the kernels to write over."""
-    # For a small array, NumPy is quicker than a round trip to MLX's worker thread. In a transform,
-    # MLX remembers that an array came from `mx.zeros`, and `mx.compile` would zero it again.
-    if prod(shape) <= 2**15 or in_transform():
-        return _zeros_from_numpy(shape, dtype)
-    return _zeros_from_mlx(shape, dtype)
-
-
-def _zeros_from_numpy(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
-    # Given the NumPy array itself, MLX can swallow a Ctrl-C.
-    return mx.array(np.zeros(shape, np.uint8).data, dtype)  # type: ignore[arg-type]
-
-
-def _zeros_from_mlx(shape: tuple[int, ...], dtype: mx.Dtype) -> mx.array:
-    zeros = mx.zeros(shape, dtype)
-    mx.eval(zeros)  # alone: evaluating it with x would cut x from another thread's gradient
-    return zeros
-
-
-@assumption("blocks run in plain MLX, which is far slower")
-def arrays_can_be_written() -> bool:
-    """Whether what is written at a fresh array's address becomes its value, and no other's."""
-    values = np.arange(1, 7, dtype=np.float32).reshape(2, 3)
-    for zeros in (_zeros_from_numpy, _zeros_from_mlx):
-        written, other = zeros(values.shape, mx.float32), zeros(values.shape, mx.float32)
-        ctypes.memmove(address_of(written), values.tobytes(), values.nbytes)
-        if (written - other).tolist() != values.tolist():
-            return False
-    return True

@@ -21,8 +21,9 @@ from blockforge.plain_mlx.tracing import (
     in_transform,
 )
 
-# Below about this many multiply-adds, MLX is done before a kernel has started.
+# Below about this many multiply-adds, or activations, MLX is done before a kernel has started.
 FEWEST_PRODUCTS = 2**16
+FEWEST_ACTIVATIONS = 2**12
 TOO_SMALL = "the call is too small to gain from the kernels"
 # While a residual block or a mixture runs in a worker thread: the input that it was given.
 outer_input: ContextVar[mx.array | None] = ContextVar("outer_input", default=None)
@@ -61,21 +62,49 @@ def kernel_call(
     )
     if isinstance(call, str):
         return call
+    arrays = list(weights.values())
+    return _as_safe(
+        lambda: call.forward(x, arrays, experts),
+        lambda: run_differentiably(call, formula, layers, weights, x, experts),
+        [x, experts],
+        arrays,
+    )
+
+
+def activation_call(step: Any, arrays: Sequence[mx.array]) -> Callable[[], mx.array] | str:
+    """As `kernel_call`, for the activation step of a block whose layers the kernels may take."""
+    kernels = import_module("blockforge.cpu.activation")
+    if not step.is_named or arrays[0].size < FEWEST_ACTIVATIONS or not kernels.can_activate(arrays):
+        return "the kernels don't take this step"
+    return _as_safe(
+        lambda: kernels.activate(step, *arrays)[0],
+        lambda: kernels.activate_differentiably(step, *arrays)[0],
+        arrays,
+    )
+
+
+def _as_safe(
+    direct: Callable[[], mx.array],
+    differentiable: Callable[[], mx.array],
+    inputs: Sequence[mx.array | None],
+    weights: Sequence[mx.array] = (),
+) -> Callable[[], mx.array] | str:
+    """The one of two forms of a call that loses no gradient here, or why neither can run."""
     if in_transform():
         if not evaluation_keeps_graphs():
             return _CANNOT_EVALUATE
-        if in_shapeless_trace() or not evaluate_keeping_graph([x, *weights.values(), experts]):
+        if in_shapeless_trace() or not evaluate_keeping_graph([inputs, weights]):
             return _IN_COMPILE
     elif current_thread() is main_thread():
-        return lambda: call.forward(x, list(weights.values()), experts)
+        return direct
     elif (outer := outer_input.get()) is not None:
-        # Keep the steps from a block's input to x, such as its norm. Keeping the steps before the
-        # block too would never free what a model has computed, such as an old attention cache.
+        # Keep the steps from a block's input to these, such as its norm. Keeping the steps before
+        # the block too would never free what a model has computed, such as an old attention cache.
         mx.eval(outer)
-        if not evaluate_keeping_graph([x, experts]):
+        if not evaluate_keeping_graph(inputs):
             return _CANNOT_EVALUATE
     # A worker thread gets here too, as it can't see whether its caller is inside `mx.grad`.
-    return lambda: run_differentiably(call, formula, layers, weights, x, experts)
+    return differentiable
 
 
 def may_take_layers(reason: str) -> bool:
@@ -116,7 +145,6 @@ def _load_kernels() -> Any:
         return reason
     if numba.config.DISABLE_JIT:
         return "NUMBA_DISABLE_JIT is set"
-    kernels = import_module("blockforge.cpu.call")
-    if not kernels.arrays_can_be_written():
+    if not import_module("blockforge.cpu.memory").arrays_can_be_written():
         return "this release of MLX doesn't let the kernels write into its arrays"
-    return kernels
+    return import_module("blockforge.cpu.call")

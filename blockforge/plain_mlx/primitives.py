@@ -15,17 +15,21 @@ _PRIMITIVES = sys.modules[__name__]  # the public functions after `run_formula`
 
 
 def run_formula(
-    formula: Callable[..., mx.array], layers: Sequence[Any], x: mx.array, experts: mx.array | None
+    formula: Callable[..., mx.array],
+    layers: Sequence[Any],
+    x: mx.array,
+    experts: mx.array | None,
+    ops: Any = _PRIMITIVES,
 ) -> mx.array:
     """The formula's result. With `experts`, the layers are stacks, and x has a row for each."""
     if experts is None:
-        y = formula(_PRIMITIVES, layers, x)
+        y = formula(ops, layers, x)
     elif len(experts) < _SORT_FROM_ROWS:
-        y = formula(_PRIMITIVES, [partial(la, indices=experts) for la in layers], x[:, None])[:, 0]
+        y = formula(ops, [partial(la, indices=experts) for la in layers], x[:, None])[:, 0]
     else:
         order = mx.argsort(experts)
         layers = [partial(la, indices=experts[order], sorted_indices=True) for la in layers]
-        y = formula(_PRIMITIVES, layers, x[order][:, None])[:, 0][mx.argsort(order)]
+        y = formula(ops, layers, x[order][:, None])[:, 0][mx.argsort(order)]
     if x.size or in_shapeless_trace():
         return y
     # With no tokens, MLX's matmuls can crash and their gradients raise. So y is never evaluated.

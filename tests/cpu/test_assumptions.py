@@ -14,7 +14,7 @@ from blockforge.plain_mlx import tracing
 
 @pytest.fixture(autouse=True)
 def checked_afresh(kernels):
-    from blockforge.cpu.call import arrays_can_be_written
+    from blockforge.cpu.memory import arrays_can_be_written
 
     checks = [choice._load_kernels, arrays_can_be_written, tracing.evaluation_keeps_graphs]
     assert tracing.in_transform() is False  # its own check must see the real MLX
@@ -60,7 +60,7 @@ def lending_a_copy(monkeypatch):
         copies.append(np.array(array))
         return address_of(copies[-1])
 
-    monkeypatch.setattr("blockforge.cpu.call.address_of", address_of_copy)
+    monkeypatch.setattr("blockforge.cpu.memory.address_of", address_of_copy)
 
 
 def sharing_zeros(monkeypatch):
@@ -72,7 +72,7 @@ def lending_read_only(monkeypatch):
     from blockforge.cpu.kernels.program import address_of
 
     monkeypatch.setattr(
-        "blockforge.cpu.call.address_of", lambda a: address_of(memoryview(a).toreadonly())
+        "blockforge.cpu.memory.address_of", lambda a: address_of(memoryview(a).toreadonly())
     )
 
 

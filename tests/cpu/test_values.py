@@ -192,7 +192,7 @@ def test_the_switch_and_what_the_kernels_leave_to_mlx(monkeypatch):
     assert not jobs
     block.down_proj.__class__ = Doubled
     assert_close(block(x), 2 * expected)
-    assert len(jobs) == 2  # for gate and up
+    assert len(jobs) == 3  # for gate, up and the activation
 
 
 @pytest.mark.parametrize(

@@ -72,6 +72,32 @@ def test_each_known_projection_runs_on_the_kernels(kind, tokens, kernels):
     assert bool(bf.uses_kernels(block, x)) == (kind != "dora")
 
 
+@pytest.mark.parametrize("kind", ["lora with dropout", "fused lora", "dora", "inner norm"])
+def test_the_activation_between_single_layers_runs_on_the_kernels(kind, monkeypatch):
+    from blockforge.cpu import activation
+
+    block, x = BLOCKS[kind][0](), mx.random.normal((4, 32))
+    outputs, run = [], activation._run
+    monkeypatch.setattr(activation, "_run", lambda *a: (outputs.append(a[-1]), run(*a))[1])
+    found = results_and_gradients(block, x)
+    assert outputs == [1, 1, 2]
+    assert_close(found, in_plain_mlx(results_and_gradients, block, x))
+
+
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16])
+def test_a_16_bit_activation_is_rounded_once(dtype):
+    from blockforge.cpu.activation import activate_differentiably
+
+    def with_gradients(function, *arrays):
+        return mx.vjp(function, arrays[:2], arrays[2:])
+
+    step, arrays = gated().activation_step, list(mx.random.normal((3, 300, 32)).astype(dtype))
+    found = with_gradients(lambda *a: activate_differentiably(step, *a), *arrays)
+    exact = with_gradients(lambda *a: step(mx, *a), *(one.astype(mx.float32) for one in arrays))
+    assert {one.dtype for part in found for one in part} == {dtype}
+    assert_close(found, exact, 1e-5 + mx.finfo(dtype).eps / 2)
+
+
 @pytest.mark.parametrize("kind", ["dora", "inner norm", "callable"])
 def test_a_long_sequence_in_parts(kind, kernels, monkeypatch):
     block, x = BLOCKS[kind][0](), mx.random.normal((2, 600, 32))

@@ -85,6 +85,7 @@ def watched_kernels(monkeypatch):
         pytest.skip("the kernels are for Linux")
     pytest.importorskip("numba")
     monkeypatch.setattr(choice, "FEWEST_PRODUCTS", 1)
+    monkeypatch.setattr(choice, "FEWEST_ACTIVATIONS", 1)
     monkeypatch.setenv("BLOCKFORGE_KERNELS", "1")
     watch = KernelWatch(monkeypatch)
     use_pairs(monkeypatch, False)  # or the rounding would depend on this CPU

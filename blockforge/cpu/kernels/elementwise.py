@@ -18,7 +18,8 @@ from blockforge.cpu.kernels.vectors import (
     INTS,
     call,
     instruction,
-    load_from,
+    load_floats,
+    narrowed,
     read,
     scratch,
     store_to,
@@ -40,18 +41,18 @@ _EMITTERS: dict[str, Callable[..., Any]] = {
 
 
 @cache
-def forward_kernel(function: Callable[..., Any], arity: int) -> Any:
+def forward_kernel(function: Callable[..., Any], arity: int, dtype: int) -> Any:
     """Its arguments: the number of floats, the address of each input, and that of the result."""
     inputs = [Expression("input", index) for index in range(arity)]
-    return _kernel(arity, [function(expressions, *inputs)])
+    return _kernel(arity, [function(expressions, *inputs)], dtype)
 
 
 @cache
-def backward_kernel(function: Callable[..., Any], arity: int) -> Any:
+def backward_kernel(function: Callable[..., Any], arity: int, dtype: int) -> Any:
     """As above, from the inputs and the result's cotangent to each input's cotangent."""
     *inputs, cotangent = (Expression("input", index) for index in range(arity + 1))
     output = function(expressions, *inputs)
-    return _kernel(arity + 1, [gradient(output, cotangent, x) or 0 for x in inputs])
+    return _kernel(arity + 1, [gradient(output, cotangent, x) or 0 for x in inputs], dtype)
 
 
 @cache
@@ -91,29 +92,29 @@ def _program(arity: int, outputs: list[Any]) -> str:
     return json.dumps([*steps, *stores])
 
 
-@instruction(types.void, CONSTANT, WORDS, INT)
-def _apply(b: Any, program: str, addresses: Any, offset: Any) -> None:
+@instruction(types.void, CONSTANT, CONSTANT, WORDS, INT)
+def _apply(b: Any, program: str, dtype: int, addresses: Any, offset: Any) -> None:
     def address(index: int) -> Any:
         return b.add(b.load(b.gep(addresses, [offset.type(1 + index)])), offset)
 
     values: list[Any] = []
     for name, *operands in json.loads(program):
         if name == "input":
-            values.append(load_from(b, address(operands[0]), FLOATS))
+            values.append(load_floats(b, address(operands[0]), dtype))
         elif name == "constant":
             values.append(FLOATS(operands[0]))
         elif name == "output":
-            store_to(b, address(operands[0]), values[operands[1]])
+            store_to(b, address(operands[0]), narrowed(b, values[operands[1]], dtype))
         else:
             values.append(_EMITTERS[name](b, *(values[index] for index in operands)))
 
 
-def _kernel(arity: int, outputs: list[Any]) -> Any:
-    program = _program(arity, outputs)
+def _kernel(arity: int, outputs: list[Any], dtype: int) -> Any:
+    program, size = _program(arity, outputs), 4 if dtype == FLOAT32 else 2
 
     def elementwise(job: Any, task: int) -> None:
         start = task * TASK_FLOATS
         for index in range(start, min(start + TASK_FLOATS, job[0]), WIDTH):
-            _apply(program, job, 4 * index)
+            _apply(program, dtype, job, size * index)
 
-    return compiled(elementwise, program)
+    return compiled(elementwise, (program, dtype))

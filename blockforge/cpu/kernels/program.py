@@ -5,7 +5,7 @@ A program names memory by buffer and offset, so it is recorded once and then run
 
 import ctypes
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -94,11 +94,15 @@ class Program:
         return [self.project(layer.half(index), x) for index in range(2)]
 
     def elementwise(self, function: Callable[..., Any], *arrays: Tokens) -> Tokens:
-        self._apply(forward_kernel(function, len(arrays)), *arrays, arrays[0])
+        self._apply(forward_kernel(function, len(arrays), FLOAT32), *arrays, arrays[0])
         return arrays[0]
 
     def to_float32(self, x: Tokens) -> Tokens:
         return x  # tokens always are
+
+    def apply_to_floats(self, kernel: Any, size: int, arguments: Iterable[int]) -> None:
+        """An elementwise kernel, on arrays with room for `size` rounded up to whole vectors."""
+        self._add_job(kernel, -(-size // TASK_FLOATS), size, *arguments)
 
     def _linear(self, layer: Layer, x: Tokens) -> Tokens:
         weight, bias = layer.weight, layer.bias
@@ -151,7 +155,7 @@ class Program:
         _require_same_width(second.width, out.width)
         places = (first.address if first else 0, second.address, out.address)
         bits = int(np.float32(scale).view(np.uint32))
-        self._add_job(scaled_sum_kernel(), -(-out.size // TASK_FLOATS), out.size, *places, bits)
+        self.apply_to_floats(scaled_sum_kernel(), out.size, (*places, bits))
         return out
 
     def _allocate(self, rows: int, width: int, lanes: int) -> Tokens:
@@ -167,8 +171,7 @@ class Program:
     def _apply(self, kernel: Any, *operands: Tokens) -> None:
         for tokens in operands:
             _require_same_width(operands[0].width, tokens.width)
-        size = operands[0].size
-        self._add_job(kernel, -(-size // TASK_FLOATS), size, *(one.address for one in operands))
+        self.apply_to_floats(kernel, operands[0].size, (one.address for one in operands))
 
     def _copy(self, direction: int, tokens: Tokens, matrix: Matrix, first: int) -> None:
         _require_same_width(tokens.width, matrix.columns)
@@ -196,12 +199,14 @@ class GradientProgram(Program):
     def elementwise(self, function: Callable[..., Any], *arrays: Tokens) -> Tokens:
         def forward() -> Tokens:
             y = self._allocate(*arrays[0][1:])
-            self._apply(forward_kernel(function, len(arrays)), *arrays, y)
+            self._apply(forward_kernel(function, len(arrays), FLOAT32), *arrays, y)
             return y
 
         def pull(cotangent: Tokens) -> list[Tokens]:
             self._compute(*arrays)
-            self._apply(backward_kernel(function, len(arrays)), *arrays, cotangent, *arrays)
+            self._apply(
+                backward_kernel(function, len(arrays), FLOAT32), *arrays, cotangent, *arrays
+            )
             return list(arrays)
 
         return self._add_step(arrays, forward, pull)

@@ -122,6 +122,11 @@ def widened(b: Any, stored: Any, dtype: int) -> Any:
     return b.fpext(stored, like(stored, F32))
 
 
+def load_floats(b: Any, address: Any, dtype: int, count: int = WIDTH) -> Any:
+    """A vector of float32, from memory of any float dtype."""
+    return widened(b, load_from(b, address, ir.VectorType(stored_type(dtype), count)), dtype)
+
+
 def narrowed(b: Any, value: Any, dtype: int) -> Any:
     if dtype != BFLOAT16:
         return b.fptrunc(value, like(value, stored_type(dtype)))

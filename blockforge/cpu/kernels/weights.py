@@ -22,11 +22,10 @@ from blockforge.cpu.kernels.vectors import (
     INTS,
     add_product,
     like,
+    load_floats,
     load_from,
     moved,
     spread,
-    stored_type,
-    widened,
 )
 
 ARRAYS = types.UniTuple(INT, 3)  # the addresses of the weights, the scales and the offsets
@@ -88,8 +87,7 @@ class Stored(NamedTuple):
         first = self.address(b, index)
         addresses = [moved(b, first, at * format.weight_bits // 8) for at in range(0, count, WIDTH)]
         if not format.bits:
-            kind = ir.VectorType(stored_type(format.dtype), WIDTH)
-            return [widened(b, load_from(b, at, kind), format.dtype) for at in addresses]
+            return [load_floats(b, at, format.dtype) for at in addresses]
         scales, offsets = self.scales_for(b, index, 1)
         scales = b.fmul(scales, FLOATS(format.factor))
         return [add_product(b, offsets, _codes(b, format, at), scales) for at in addresses]
@@ -139,8 +137,7 @@ def _codes(b: Any, format: Format, address: Any) -> Any:
 def _scales(b: Any, format: Format, address: Any, count: int) -> Any:
     """`count` scales in float32, each in an equal run of lanes."""
     if format.mode == "affine" and format.dtype != BFLOAT16:
-        stored = load_from(b, address, ir.VectorType(stored_type(format.dtype), count))
-        return spread(b, widened(b, stored, format.dtype))
+        return spread(b, load_floats(b, address, format.dtype, count))
     if format.mode == "nvfp4":  # E4M3
         stored = load_from(b, address, ir.VectorType(I8, count))
         tops = b.shl(b.zext(stored, like(stored, I16)), like(stored, I16)(8))

@@ -1,0 +1,45 @@
+"""An activation step by itself on the kernels, for a block that runs layer by layer."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from blockforge.backend import mx
+from blockforge.cpu.kernels.compiler import WIDTH
+from blockforge.cpu.kernels.elementwise import backward_kernel, forward_kernel
+from blockforge.cpu.kernels.program import Program, buffer
+from blockforge.cpu.memory import DTYPES, addresses_of, allocate
+from blockforge.plain_mlx.derivatives import with_plain_derivatives
+
+
+def can_activate(arrays: Sequence[mx.array]) -> bool:
+    """The kernels neither broadcast nor promote, and take whole vectors."""
+    shape, dtype = arrays[0].shape, arrays[0].dtype
+    are_alike = all((one.shape, one.dtype) == (shape, dtype) for one in arrays)
+    return are_alike and dtype in DTYPES and arrays[0].size % WIDTH == 0
+
+
+def activate(step: Any, *arrays: mx.array) -> list[mx.array]:
+    return _run(forward_kernel(step, len(arrays), DTYPES[arrays[0].dtype]), arrays, 1)
+
+
+def activate_differentiably(step: Any, *arrays: mx.array) -> list[mx.array]:
+    arity, dtype = len(arrays), arrays[0].dtype
+
+    def in_mlx(*arrays: mx.array) -> list[mx.array]:
+        return [step(mx, *arrays)]
+
+    def backward(*arrays: mx.array) -> list[mx.array]:
+        inputs = [*arrays[:-1], arrays[-1].astype(dtype)]  # the last is the cotangent
+        return _run(backward_kernel(step, arity, DTYPES[dtype]), inputs, arity)
+
+    forward = partial(activate, step)
+    return with_plain_derivatives(forward, in_mlx, arrays, range(arity), backward, True)
+
+
+def _run(kernel: Any, inputs: Sequence[mx.array], outputs: int) -> list[mx.array]:
+    results = [allocate(inputs[0].shape, inputs[0].dtype) for _ in range(outputs)]
+    arrays, program = [*inputs, *results], Program()
+    program.apply_to_floats(kernel, inputs[0].size, map(buffer, range(len(arrays))))
+    program.run(addresses_of(arrays))
+    return results
