@@ -43,7 +43,7 @@ class Formula(Protocol):
         """Whether the last of the layers is a norm, and no projection."""
 
 
-class Projection(NamedTuple):
+class OneLayer(NamedTuple):
     """The formula of one layer."""
 
     float32_result: bool = False
@@ -54,7 +54,7 @@ class Projection(NamedTuple):
         return ops.project(layers[0], x)
 
 
-_PROJECTION = Projection()
+_ONE_LAYER = OneLayer()
 
 
 def linear_layer(cls: LayerType) -> LayerType:
@@ -129,7 +129,7 @@ def project(
         wrapper["linear"] = partial(project, layer["linear"])
         return primitives.project(wrapper, *arguments, **options)
     products = 0 if reason else x.size * linear_in(layer)["weight"].shape[-2]
-    call = reason or choice.kernel_call(_PROJECTION, [layer], x, indices, products)
+    call = reason or choice.kernel_call(_ONE_LAYER, [layer], x, indices, products)
     if (decisions := _dry_run.get()) is not None:
         owner = layer if reported_as is None else reported_as
         decisions.append((owner, call if isinstance(call, str) else None))

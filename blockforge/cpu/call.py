@@ -8,7 +8,7 @@ import numpy as np
 
 from blockforge.backend import dtype_name, mx
 from blockforge.cpu.kernels.compiler import HAS_BFLOAT16, HAS_FLOAT16, WIDTH
-from blockforge.cpu.kernels.operands import Layer, Matrix
+from blockforge.cpu.kernels.operands import Linear, MatrixView
 from blockforge.cpu.kernels.program import GradientProgram, Program, address_of, buffer, chunks
 from blockforge.cpu.kernels.vectors import BFLOAT16
 from blockforge.cpu.kernels.weights import Format
@@ -180,9 +180,11 @@ class KernelCall:
         program = Program(in_bfloat16) if trained is None else GradientProgram(in_bfloat16)
         layers = [self._layer(index, trained or ()) for index in range(len(signature.packings))]
 
-        def rows(index: int, width: int, dtype: mx.Dtype) -> Matrix:
+        def rows(index: int, width: int, dtype: mx.Dtype) -> MatrixView:
             numbers = buffer(_ROW_NUMBERS) if signature.has_experts else 0
-            return Matrix(buffer(index), count, width, Format(DTYPES[dtype]), row_numbers=numbers)
+            return MatrixView(
+                buffer(index), count, width, Format(DTYPES[dtype]), row_numbers=numbers
+            )
 
         like_x = (signature.width, signature.dtype)
         like_result = (self.result_width, self.result_dtype)
@@ -195,23 +197,23 @@ class KernelCall:
             program.write(y, rows(_OUTPUT, *like_result))
         return program
 
-    def _layer(self, index: int, trained: Sums) -> Layer:
+    def _layer(self, index: int, trained: Sums) -> Linear:
         dtypes = {key: dtype for key, (_, dtype) in self.arrays.items()}
         dtypes |= {(i, f"{name}_gradient"): dtype for (i, name), dtype in trained}
         at = {name: buffer(_FIRST_WEIGHT + n) for n, (i, name) in enumerate(dtypes) if i == index}
         outputs, inputs = self.shapes[index]
 
-        def floats(name: str, rows: int, columns: int) -> Matrix | None:
+        def floats(name: str, rows: int, columns: int) -> MatrixView | None:
             if name not in at:
                 return None
-            return Matrix(at[name], rows, columns, Format(DTYPES[dtypes[index, name]]))
+            return MatrixView(at[name], rows, columns, Format(DTYPES[dtypes[index, name]]))
 
-        def lora_layer(name: str) -> Layer:
+        def lora_layer(name: str) -> Linear:
             """mlx-lm stores it with the inputs first."""
             shape = self.arrays[index, name][0]
             weight, gradient = floats(name, *shape), floats(f"{name}_gradient", *shape)
             assert weight
-            return Layer(weight.T, weight_gradient=gradient and gradient.T)
+            return Linear(weight.T, weight_gradient=gradient and gradient.T)
 
         if packing := self.signature.packings[index]:
             group_size, bits, mode = packing
@@ -221,8 +223,10 @@ class KernelCall:
         else:
             format = Format(DTYPES[self.arrays[index, "weight"][1]])
         scale = self.signature.lora_scales[index]
-        return Layer(
-            Matrix(at["weight"], outputs, inputs, format, at.get("scales", 0), at.get("biases", 0)),
+        return Linear(
+            MatrixView(
+                at["weight"], outputs, inputs, format, at.get("scales", 0), at.get("biases", 0)
+            ),
             floats("bias", outputs, 1),
             floats("weight_gradient", outputs, inputs),
             floats("bias_gradient", outputs, 1),

@@ -20,7 +20,7 @@ DTYPES = {mx.float32: FLOAT32, mx.bfloat16: BFLOAT16} | (
 
 
 def addresses_of(arrays: list[mx.array]) -> list[int]:
-    """Evaluates them. Any that is not row-contiguous is replaced in the list, which keeps it alive."""
+    """Evaluates them. One that is not row-contiguous is replaced, in the list, by a copy."""
     mx.eval(arrays)
     try:
         return list(map(address_of, arrays))

@@ -9,7 +9,7 @@ from blockforge import dispatch
 from blockforge.backend import mx, nn
 from blockforge.cpu.layers import LINEAR_LAYERS, plain_copy
 
-Layer = TypeVar("Layer", bound=nn.Module)
+AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 
 class KernelLinear(nn.Linear):
@@ -51,7 +51,7 @@ KERNEL_CLASSES: dict[type, type] = {
 LINEAR_LAYERS.update({KernelLinear: nn.Linear, KernelQuantizedLinear: nn.QuantizedLinear})
 
 
-def on_kernels(layer: Layer) -> Layer:
+def on_kernels(layer: AnyModule) -> AnyModule:
     """The same layer, switched in place if it is of one of MLX's own classes."""
     layer.__class__ = KERNEL_CLASSES.get(type(layer), type(layer))
     return layer

@@ -6,7 +6,7 @@ from typing import Any
 
 from blockforge.backend import mx
 from blockforge.errors import BlockforgeError
-from blockforge.nn.norm import widened
+from blockforge.nn.norm import at_least_float32
 from blockforge.spec.base import Shape
 from blockforge.spec.modulation import missing_axes
 
@@ -45,7 +45,7 @@ class AddBranchStep(_Float32Step):
     def __call__(
         self, _functions: Any, x: mx.array, branch: mx.array, *factors: mx.array
     ) -> mx.array:
-        dtype, branch = mx.result_type(x, branch), widened(branch)
+        dtype, branch = mx.result_type(x, branch), at_least_float32(branch)
         for factor in factors:
             branch = branch * factor.astype(branch.dtype)
         return (x + (branch if self.scale == 1 else self.scale * branch)).astype(dtype)

@@ -96,6 +96,4 @@ class MoE(Block):
 
 
 def _logits_of(router: Router, x: mx.array, outputs: int) -> mx.array:
-    return dispatch.run(
-        router, dispatch.Projection(float32_result=True), [router], x, None, outputs
-    )
+    return dispatch.run(router, dispatch.OneLayer(float32_result=True), [router], x, None, outputs)

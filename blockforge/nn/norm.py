@@ -4,7 +4,7 @@ from blockforge.backend import mx, nn
 from blockforge.spec import NormSpec
 
 
-def widened(array: mx.array) -> mx.array:
+def at_least_float32(array: mx.array) -> mx.array:
     """In float32, or in float64 if it is already."""
     return array if array.dtype == mx.float64 else array.astype(mx.float32)
 
@@ -38,7 +38,7 @@ class Norm(nn.Module):
         self, x: mx.array, weight: mx.array | None = None, bias: mx.array | None = None
     ) -> mx.array:
         """The norm with these parameters, in float32: for arithmetic that comes before rounding."""
-        x = widened(x)
+        x = at_least_float32(x)
         if weight is not None:
             weight = weight.astype(x.dtype) + self.spec.offset
         return self._normalize(x, weight, None if bias is None else bias.astype(x.dtype))

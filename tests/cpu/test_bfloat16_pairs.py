@@ -96,9 +96,9 @@ def test_gradients_are_as_near_as_those_of_plain_mlx(spec, tokens):
 
 
 COMPILE = """
-from blockforge.cpu.kernels.many_tokens import Format, Shape, panel_kernel
+from blockforge.cpu.kernels.many_tokens import Format, Tiling, panel_kernel
 for lanes in (16, 32):
-    text = panel_kernel(Format(1), Shape(lanes, True, False))._library.get_asm_str()
+    text = panel_kernel(Format(1), Tiling(lanes, True, False))._library.get_asm_str()
     assert "vdpbf16ps" in text and "vfmadd" not in text
 """
 

@@ -137,13 +137,13 @@ def test_every_16_bit_value_passes_through_unchanged(dtype):
     ],
 )
 def test_the_functions_are_good_to_a_few_last_bits(name, exact, reach):
-    from blockforge.cpu.kernels.operands import Matrix
+    from blockforge.cpu.kernels.operands import MatrixView
     from blockforge.cpu.kernels.program import Program, address_of, buffer
     from blockforge.cpu.kernels.weights import Format
 
     x = np.geomspace(1e-30, reach, 20_000, dtype=np.float32)
     x = np.concatenate([x, -x, np.linspace(-6, 6, 20_000, dtype=np.float32)])
-    y, program, row = x.copy(), Program(), Matrix(buffer(0), 1, len(x), Format(0))
+    y, program, row = x.copy(), Program(), MatrixView(buffer(0), 1, len(x), Format(0))
     program.write(program.elementwise(lambda f, x: getattr(f, name)(x), program.read(row, 1)), row)
     program.run([address_of(y)])
     np.testing.assert_allclose(y, [exact(value) for value in x.tolist()], rtol=5e-7)

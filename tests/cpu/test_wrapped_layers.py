@@ -160,11 +160,11 @@ def test_experts_with_lora(tokens, kernels):
 
 def test_a_gradient_does_not_run_the_last_projection_again(monkeypatch):
     from blockforge.cpu.kernels import pool
-    from blockforge.cpu.kernels.many_tokens import Format, Shape, panel_kernel
+    from blockforge.cpu.kernels.many_tokens import Format, Tiling, panel_kernel
     from blockforge.cpu.kernels.vectors import WIDTH
 
     programs, run = [], pool.run
     monkeypatch.setattr(pool, "run", lambda jobs, at: (programs.append(jobs), run(jobs, at)))
     mx.grad(lambda x: gated().freeze()(x).sum())(mx.ones((40, 32)))
-    forward = panel_kernel(Format(0), Shape(WIDTH, False, False)).address.to_bytes(8, "little")
+    forward = panel_kernel(Format(0), Tiling(WIDTH, False, False)).address.to_bytes(8, "little")
     assert [jobs.count(forward) for jobs in programs] == [3, 2]

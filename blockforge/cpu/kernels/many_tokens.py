@@ -42,7 +42,7 @@ LARGEST_TILE = 12
 BLOCK_OUTPUTS, BLOCK_UNITS = 96, 256  # the weights that are unpacked at a time, sized for caches
 
 
-class Shape(NamedTuple):
+class Tiling(NamedTuple):
     """What a panel kernel is compiled for, beside the weights' format."""
 
     lanes: int  # tokens in a panel: WIDTH, or half as many
@@ -65,20 +65,20 @@ class Shape(NamedTuple):
 
 
 @instruction(types.void, CONSTANT, CONSTANT, INT, ARRAYS, INT, INT)
-def _unpack(b: Any, text: str, shape_text: str, to: Any, arrays: Any, at: Any, row: Any) -> None:
+def _unpack(b: Any, text: str, tiling_text: str, to: Any, arrays: Any, at: Any, row: Any) -> None:
     """A run of weights in a stored row. Transposed pairs take the next row's too, `row` further."""
-    stored, shape = Stored.of(text, arrays), Shape(*json.loads(shape_text))
-    vectors = stored.in_order(b, at, shape.run(stored.format))
-    if stored.format.bits and not shape.transposed:
-        prefetch(b, stored.address(b, moved(b, at, BLOCK_UNITS * (1 + shape.in_pairs))))
-    if shape.in_pairs and shape.transposed:
+    stored, tiling = Stored.of(text, arrays), Tiling(*json.loads(tiling_text))
+    vectors = stored.in_order(b, at, tiling.run(stored.format))
+    if stored.format.bits and not tiling.transposed:
+        prefetch(b, stored.address(b, moved(b, at, BLOCK_UNITS * (1 + tiling.in_pairs))))
+    if tiling.in_pairs and tiling.transposed:
         vectors = [paired(b, vectors[0], stored.in_order(b, b.add(at, row))[0])]
-    elif shape.in_pairs and stored.format == Format(BFLOAT16):
+    elif tiling.in_pairs and stored.format == Format(BFLOAT16):
         vectors = [load_from(b, stored.address(b, at), ir.VectorType(I16, WIDTH))]
-    elif shape.in_pairs:
+    elif tiling.in_pairs:
         vectors = [narrowed(b, vector, BFLOAT16) for vector in vectors]
     for index, vector in enumerate(vectors):
-        store_to(b, moved(b, to, index * WIDTH * (2 if shape.in_pairs else 4)), vector)
+        store_to(b, moved(b, to, index * WIDTH * (2 if tiling.in_pairs else 4)), vector)
 
 
 @instruction(types.void, CONSTANT, CONSTANT, *[INT] * 6)
@@ -90,40 +90,40 @@ def _add_tile(
     Meanwhile the next block is fetched from `ahead`, unless that is 0. Its stored rows are `row`
     bytes apart, with `bits` for each weight. Packed rows are so short that `_unpack` fetches them.
     """
-    shape = Shape(*json.loads(text))
-    vector, vector_bytes = ir.VectorType(F32, shape.lanes), 4 * shape.lanes
-    per_output, per_unit = (4, 4 * shape.pitch) if shape.transposed else (4 * shape.pitch, 4)
-    rows = BLOCK_UNITS if shape.transposed else 2 ** shape.tile.bit_length()
-    piece = rows * (1 + shape.in_pairs) * bits // 8
-    add = add_pair_products if shape.in_pairs else add_product
+    tiling = Tiling(*json.loads(text))
+    vector, vector_bytes = ir.VectorType(F32, tiling.lanes), 4 * tiling.lanes
+    per_output, per_unit = (4, 4 * tiling.pitch) if tiling.transposed else (4 * tiling.pitch, 4)
+    rows = BLOCK_UNITS if tiling.transposed else 2 ** tiling.tile.bit_length()
+    piece = rows * (1 + tiling.in_pairs) * bits // 8
+    add = add_pair_products if tiling.in_pairs else add_product
 
     def add_unit(k: Any, sums: list[Any]) -> list[Any]:
-        if bits > 8 or shape.transposed:
+        if bits > 8 or tiling.transposed:
             with b.if_then(b.icmp_unsigned("!=", ahead, ahead.type(0))):
                 start = b.add(ahead, b.mul(b.urem(k, k.type(rows)), row))
                 prefetch(b, b.add(start, b.mul(b.udiv(k, k.type(rows)), k.type(piece))))
         tokens = load_from(b, b.add(x, b.mul(k, k.type(vector_bytes))), vector)
         first, unit = b.add(block, b.mul(k, k.type(per_unit))), ir.VectorType(F32, 1)
-        weights = (load_from(b, moved(b, first, n * per_output), unit) for n in range(shape.tile))
+        weights = (load_from(b, moved(b, first, n * per_output), unit) for n in range(tiling.tile))
         return [
-            add(b, old, spread(b, weight, shape.lanes), tokens)
+            add(b, old, spread(b, weight, tiling.lanes), tokens)
             for old, weight in zip(sums, weights, strict=True)
         ]
 
-    for n, new in enumerate(loop(b, units, add_unit, [vector(0.0)] * shape.tile)):
+    for n, new in enumerate(loop(b, units, add_unit, [vector(0.0)] * tiling.tile)):
         at = moved(b, out, n * vector_bytes)
         store_to(b, at, b.fadd(load_from(b, at, vector), new))
 
 
 @cache
-def panel_kernel(format: Format, shape: Shape) -> Any:
-    text, shape_text = json.dumps(format), json.dumps(shape)  # a constant can't be a tuple
+def panel_kernel(format: Format, tiling: Tiling) -> Any:
+    text, tiling_text = json.dumps(format), json.dumps(tiling)  # a constant can't be a tuple
     dtype, bits = format.dtype, format.weight_bits
-    (lanes, in_pairs, transposed), tile, pitch = shape, shape.tile, shape.pitch
+    (lanes, in_pairs, transposed), tile, pitch = tiling, tiling.tile, tiling.pitch
     per_unit, unit_dtype = (2, BFLOAT16) if in_pairs else (1, FLOAT32)
     block_depth = BLOCK_UNITS * per_unit
     block_units = pitch * (BLOCK_UNITS if transposed else BLOCK_OUTPUTS)
-    run = shape.run(format)
+    run = tiling.run(format)
 
     def panel(job: Any, task: int) -> None:
         x, x_width, tokens, out, out_width = job[0], job[1], job[2], job[3], job[4]
@@ -148,7 +148,7 @@ def panel_kernel(format: Format, shape: Shape) -> Any:
                 start, whole = origin + r * across * stride, length // WIDTH * WIDTH
                 for c in range(0, whole, run):
                     to = block + 4 * (r * pitch + c // along)
-                    _unpack(text, shape_text, to, (weight, scales, offsets), start + c, stride)
+                    _unpack(text, tiling_text, to, (weight, scales, offsets), start + c, stride)
                 for c in range(whole, length):  # only float weights have these
                     for half in range(across):
                         value = read(dtype, weight, start + half * stride + c)
@@ -161,7 +161,7 @@ def panel_kernel(format: Format, shape: Shape) -> Any:
                     else:
                         ahead = origin + block_depth + n * stride
                     _add_tile(
-                        shape_text,
+                        tiling_text,
                         bits,
                         out + 4 * lanes * (p * out_width + first + n),
                         xs,
@@ -171,4 +171,4 @@ def panel_kernel(format: Format, shape: Shape) -> Any:
                         across * stride * bits // 8,
                     )
 
-    return compiled(panel, (format, shape))
+    return compiled(panel, (format, tiling))

@@ -9,7 +9,7 @@ from blockforge.cpu.kernels.vectors import FLOAT32, read, read_integer, write
 from blockforge.cpu.kernels.weights import Format
 
 
-class Matrix(NamedTuple):
+class MatrixView(NamedTuple):
     """A row-major matrix, or the transpose of one."""
 
     address: int
@@ -35,18 +35,20 @@ class Matrix(NamedTuple):
         return self._replace(address=address, rows=rows, scales=scales, biases=biases)
 
 
-class Layer(NamedTuple):
+class Linear(NamedTuple):
     """A weight (outputs, inputs) and a bias (outputs, 1), and where their gradients add up."""
 
-    weight: Matrix
-    bias: Matrix | None = None
-    weight_gradient: Matrix | None = None
-    bias_gradient: Matrix | None = None
-    lora: "tuple[Layer, Layer, float] | None" = None  # two layers in a row and a scale, to be added
+    weight: MatrixView
+    bias: MatrixView | None = None
+    weight_gradient: MatrixView | None = None
+    bias_gradient: MatrixView | None = None
+    lora: "tuple[Linear, Linear, float] | None" = (
+        None  # two layers in a row and a scale, to be added
+    )
 
-    def half(self, index: int) -> "Layer":
+    def half(self, index: int) -> "Linear":
         bias, weight_gradient, bias_gradient = (part and part.half(index) for part in self[1:4])
-        return Layer(self.weight.half(index), bias, weight_gradient, bias_gradient)
+        return Linear(self.weight.half(index), bias, weight_gradient, bias_gradient)
 
 
 class Tokens(NamedTuple):
@@ -79,7 +81,7 @@ READ, WRITE, ADD = range(3)
 
 @cache
 def copy_kernel() -> Any:
-    """Copies between `Tokens` and some rows of a `Matrix`, a panel for each task."""
+    """Copies between `Tokens` and some rows of a `MatrixView`, a panel for each task."""
 
     def copy(job: Any, task: int) -> None:
         direction, address, count, width, lanes = job[0], job[1], job[2], job[3], job[4]

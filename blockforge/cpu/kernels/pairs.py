@@ -14,7 +14,7 @@ from blockforge.cpu.kernels.vectors import (
     I32,
     INT,
     add_product,
-    call,
+    call_llvm,
     instruction,
     lanes_of,
     like,
@@ -52,7 +52,7 @@ def add_pair_products(b: Any, sums: Any, x: Any, y: Any) -> Any:
     for first in range(0, sums.type.count, _REGISTER):
         old, *factors = (lanes_of(b, v, range(first, first + _REGISTER)) for v in (sums, x, y))
         pairs = (b.bitcast(v, ir.VectorType(_BFloat(), 2 * _REGISTER)) for v in factors)
-        results.append(call(b, "llvm.x86.avx512bf16.dpbf16ps.512", old.type, old, *pairs))
+        results.append(call_llvm(b, "llvm.x86.avx512bf16.dpbf16ps.512", old.type, old, *pairs))
     return b.shuffle_vector(results[0], results[-1], like(sums, I32)(list(range(sums.type.count))))
 
 

@@ -25,8 +25,16 @@ from blockforge.cpu.kernels.few_tokens import (
     dot_kernel,
     transposed_kernel,
 )
-from blockforge.cpu.kernels.many_tokens import BLOCK_OUTPUTS, Shape, panel_kernel
-from blockforge.cpu.kernels.operands import ADD, READ, WRITE, Layer, Matrix, Tokens, copy_kernel
+from blockforge.cpu.kernels.many_tokens import BLOCK_OUTPUTS, Tiling, panel_kernel
+from blockforge.cpu.kernels.operands import (
+    ADD,
+    READ,
+    WRITE,
+    Linear,
+    MatrixView,
+    Tokens,
+    copy_kernel,
+)
 from blockforge.cpu.kernels.pairs import pairing_kernel
 from blockforge.cpu.kernels.vectors import BFLOAT16, FLOAT32
 from blockforge.cpu.kernels.weights import Format
@@ -72,24 +80,24 @@ class Program:
         workspace = np.empty(self.workspace_bytes + 64, np.uint8)
         pool.run(self.jobs, [-(-address_of(workspace) // 64) * 64, *buffers])
 
-    def read(self, matrix: Matrix, count: int, first: int = 0) -> Tokens:
+    def read(self, matrix: MatrixView, count: int, first: int = 0) -> Tokens:
         lanes = WIDTH if count > WIDTH // 2 else WIDTH // 2
         lanes = 1 if count <= self.most_tokens_as_rows else lanes
         tokens = self._allocate(count, matrix.columns, lanes)
         self._copy(READ, tokens, matrix, first)
         return tokens
 
-    def write(self, tokens: Tokens, matrix: Matrix) -> None:
+    def write(self, tokens: Tokens, matrix: MatrixView) -> None:
         self._copy(WRITE, tokens, matrix, 0)
 
-    def project(self, layer: Layer, x: Tokens) -> Tokens:
+    def project(self, layer: Linear, x: Tokens) -> Tokens:
         y = self._linear(layer, x)
         if layer.lora is None:
             return y
         first, second, scale = layer.lora
         return self._add(y, self._linear(second, self._linear(first, x)), scale)
 
-    def project_halves(self, layer: Layer, x: Tokens) -> list[Tokens]:
+    def project_halves(self, layer: Linear, x: Tokens) -> list[Tokens]:
         _require_same_width(layer.weight.rows, layer.weight.rows // 2 * 2)
         return [self.project(layer.half(index), x) for index in range(2)]
 
@@ -104,15 +112,15 @@ class Program:
         """An elementwise kernel, on arrays with room for `size` rounded up to whole vectors."""
         self._add_job(kernel, -(-size // TASK_FLOATS), size, *arguments)
 
-    def _linear(self, layer: Layer, x: Tokens) -> Tokens:
+    def _linear(self, layer: Linear, x: Tokens) -> Tokens:
         weight, bias = layer.weight, layer.bias
         _require_same_width(x.width, weight.columns)
         y, arranged = self._allocate(x.rows, weight.rows, x.lanes), 0
         if x.lanes > 1:
             in_pairs = self.in_bfloat16 and weight.format.dtype == BFLOAT16 and x.width % 2 == 0
-            shape = Shape(x.lanes, in_pairs, weight.transposed)
-            kernel, x = panel_kernel(weight.format, shape), self._paired(x) if in_pairs else x
-            unit = BLOCK_OUTPUTS if weight.transposed else shape.tile  # whole vectors of a row
+            tiling = Tiling(x.lanes, in_pairs, weight.transposed)
+            kernel, x = panel_kernel(weight.format, tiling), self._paired(x) if in_pairs else x
+            unit = BLOCK_OUTPUTS if weight.transposed else tiling.tile  # whole vectors of a row
             per_task = _even_share(weight.rows, BLOCK_OUTPUTS, unit)
         elif weight.transposed:
             kernel, per_task = transposed_kernel(weight.format.dtype), weight.rows
@@ -173,7 +181,7 @@ class Program:
             _require_same_width(operands[0].width, tokens.width)
         self.apply_to_floats(kernel, operands[0].size, (one.address for one in operands))
 
-    def _copy(self, direction: int, tokens: Tokens, matrix: Matrix, first: int) -> None:
+    def _copy(self, direction: int, tokens: Tokens, matrix: MatrixView, first: int) -> None:
         _require_same_width(tokens.width, matrix.columns)
         strides = (1, matrix.rows) if matrix.transposed else (matrix.columns, 1)
         place = (matrix.address, matrix.format.dtype, *strides, matrix.row_numbers, first)
@@ -219,14 +227,14 @@ class GradientProgram(Program):
                 cotangents[x] = super()._add(found, cotangents[x], 1) if x in cotangents else found
         return cotangents[variable]
 
-    def _linear(self, layer: Layer, x: Tokens) -> Tokens:
+    def _linear(self, layer: Linear, x: Tokens) -> Tokens:
         linear = super()._linear
 
         def pull(cotangent: Tokens) -> list[Tokens]:
             if layer.weight_gradient or layer.bias_gradient:
                 self._compute(x)
                 self._add_layer_gradients(layer, x, cotangent)
-            return [linear(Layer(layer.weight.T), cotangent)]
+            return [linear(Linear(layer.weight.T), cotangent)]
 
         return self._add_step((x,), lambda: linear(layer, x), pull)
 
@@ -258,7 +266,7 @@ class GradientProgram(Program):
             self._compute(*inputs)
             self.jobs += jobs
 
-    def _add_layer_gradients(self, layer: Layer, x: Tokens, cotangent: Tokens) -> None:
+    def _add_layer_gradients(self, layer: Linear, x: Tokens, cotangent: Tokens) -> None:
         """`cotangent.T @ x` is a projection too, in which the tokens are the depth."""
         used_before = self._used
         ones = super().elementwise(_one, self._allocate(x.rows, 1, x.lanes))
@@ -271,13 +279,13 @@ class GradientProgram(Program):
             columns = self.read(errors.T, count, first)
             for total, factor in (layer.weight_gradient, inputs), (layer.bias_gradient, constants):
                 if total:
-                    self._copy(ADD, super()._linear(Layer(factor.T), columns), total, first)
+                    self._copy(ADD, super()._linear(Linear(factor.T), columns), total, first)
             self._used = used
         self._used = used_before
 
-    def _as_matrix(self, tokens: Tokens, dtype: int) -> Matrix:
+    def _as_matrix(self, tokens: Tokens, dtype: int) -> MatrixView:
         address = self._allocate(tokens.rows, tokens.width, 1).address
-        matrix = Matrix(address, tokens.rows, tokens.width, Format(dtype))
+        matrix = MatrixView(address, tokens.rows, tokens.width, Format(dtype))
         self.write(tokens, matrix)
         return matrix
 

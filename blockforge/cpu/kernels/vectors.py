@@ -50,7 +50,7 @@ def instruction(returns: Any, *takes: Any) -> Callable[[Callable[..., Any]], Any
     return wrap
 
 
-def call(b: Any, name: str, returns: Any, *values: Any) -> Any:
+def call_llvm(b: Any, name: str, returns: Any, *values: Any) -> Any:
     kind = ir.FunctionType(returns, [value.type for value in values])
     return b.call(cgutils.get_or_insert_function(b.module, kind, name), values)
 
@@ -96,7 +96,7 @@ def add_product(b: Any, sums: Any, x: Any, y: Any) -> Any:
     """`sums + x * y`, in one step where the CPU can. None stands for no sums yet."""
     if sums is None:
         return b.fmul(x, y)
-    return call(b, f"llvm.fmuladd.v{x.type.count}f32", x.type, x, y, sums)
+    return call_llvm(b, f"llvm.fmuladd.v{x.type.count}f32", x.type, x, y, sums)
 
 
 def total(b: Any, vector: Any) -> Any:
@@ -107,7 +107,7 @@ def total(b: Any, vector: Any) -> Any:
 
 def prefetch(b: Any, address: Any) -> None:
     pointer = b.inttoptr(address, cgutils.voidptr_t)
-    call(b, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+    call_llvm(b, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
 
 
 def stored_type(dtype: int) -> Any:
