@@ -23,6 +23,7 @@ SECTIONS = {
         peers.training,
         models.generation,
         models.lora,
+        models.lora_command,
         dense.forward,
         dense.pytorch,
         dense.gradients,

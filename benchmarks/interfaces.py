@@ -28,6 +28,11 @@ def _write_checkpoint(folder, dim, inner_dim, shards, tokens):
         index |= dict.fromkeys(tensors, name)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": index}))
     (folder / "spec.json").write_text(json.dumps(block.spec.to_dict()))
+    specs = {f"layer_{layer}": {"ffn": block.spec.to_dict()} for layer in range(shards)}
+    (folder / "specs.json").write_text(json.dumps(specs))
+    (unlisted := folder / "unlisted").mkdir()  # a family that is not in the table
+    config |= {"model_type": "unispeech", "num_hidden_layers": shards}
+    (unlisted / "config.json").write_text(json.dumps(config))
     x = mx.random.normal((tokens, dim))
     mx.save_safetensors(str(folder / "io"), {"input": x, "output": block(x)})
     return block, x
@@ -71,6 +76,9 @@ def _measure(_library, size):
         swapped.gate_proj, swapped.up_proj = swapped.up_proj, swapped.gate_proj
         calls = {
             "`build`": lambda: bf.build(block.spec.to_dict()),
+            "`build`, from one line": lambda: bf.build(
+                "type: plain, activation: silu, mult: 4", dim=size[0]
+            ),
             "`from_pretrained`": lambda: bf.from_pretrained(folder, layer=3),
             "`save`": lambda: bf.save(block, saved),
             "`load`": lambda: bf.load(saved),
@@ -84,7 +92,9 @@ def _measure(_library, size):
             "presets": [],
             "schema": [],
             "show": [spec],
+            "show, a spec for each layer": [folder / "specs.json"],
             "import": [folder],
+            "import, from upstream's code": [folder / "unlisted"],
             "validate --checkpoint": [folder, *prefix, spec],
             "run": [spec, "--weights", folder, *prefix],
             "verify": [spec, "--weights", folder, *prefix, "--io", folder / "io.safetensors"],
@@ -93,9 +103,10 @@ def _measure(_library, size):
             "`import blockforge`": command_seconds([sys.executable, "-c", "import blockforge"])
         }
         times |= {what: seconds_per_call(call)[0] for what, call in calls.items()}
-        for words, rest in commands.items():
+        for what, rest in commands.items():
+            words, comma, case = what.partition(",")
             command = [PROGRAMS / "blockforge", *words.split(), *rest]
-            times[f"`blockforge {words}`"] = command_seconds(command, repeats=3)
+            times[f"`blockforge {words}`{comma}{case}"] = command_seconds(command, repeats=3)
         return times
 
 

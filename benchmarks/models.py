@@ -1,12 +1,16 @@
 """Beside mlx-lm: a mixture of experts, and a whole model before and after `patch`."""
 
+import json
+import tempfile
 from functools import lru_cache, partial
+from pathlib import Path
 
 import numpy as np
 
 import blockforge as bf
 from benchmarks.contenders import TOLERANCES, mlx_dtype, random_values
-from benchmarks.harness import Row, seconds_per_call, side_by_side, spread
+from benchmarks.harness import Row, command_seconds, seconds_per_call, side_by_side, spread
+from benchmarks.startup import PROGRAMS
 
 # The experts of Qwen3-30B-A3B, with a quarter of their number.
 MOE = {
@@ -165,3 +169,18 @@ def lora(_most_products):
     libraries = ["blockforge", "mlx-lm", "transformers"]
     seconds = side_by_side(libraries, _lora_seconds, "SmolLM2 with LoRA", tolerance=0.05)
     yield from _whole_model_rows(f"a LoRA step on {PROMPT} tokens", seconds)
+
+
+def lora_command(_most_products):
+    """Two steps with mlx-lm's defaults, from start to exit, on short texts and on long ones."""
+    for characters in (100, len(TEXT)):
+        with tempfile.TemporaryDirectory() as folder:
+            row = json.dumps({"text": TEXT[:characters]})
+            Path(folder, "train.jsonl").write_text(f"{row}\n" * 2)
+            options = ["--model", MODEL, "--data", ".", "--train", "--iters=2", "--batch-size=2"]
+            ours, theirs = (
+                command_seconds([PROGRAMS / program, "lora", *options], 1, cwd=folder)
+                for program in ("blockforge", "mlx_lm")
+            )
+        measured = f"{theirs / ours:.2f}x ({ours:.1f} s beside {theirs:.1f} s)"
+        yield Row(f"`blockforge lora`, {characters} characters", "`mlx_lm.lora`", "", measured)

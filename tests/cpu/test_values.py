@@ -14,8 +14,8 @@ import blockforge as bf
 
 DTYPES = [mx.float32, mx.bfloat16, mx.float16]
 # Around the edges of a vector, a tile, a block of weights and a chunk of tokens.
-WIDTHS = st.sampled_from([1, 2, 5, 6, 7, 15, 16, 17, 33, 95, 96, 97, 255, 256, 257, 531])
-TOKENS = st.sampled_from([0, 1, 2, 3, 5, 6, 7, 8, 9, 15, 16, 17, 33, 257, 530])
+WIDTHS = st.sampled_from([1, 2, 5, 6, 7, 15, 16, 17, 33, 95, 96, 97, 255, 256, 257, 511, 512, 531])
+TOKENS = st.sampled_from([0, 1, 2, 3, 4, 5, 8, 11, 12, 13, 15, 16, 17, 33, 257, 530])
 VIEWS = {
     "whole": lambda x: x,
     "transposed": lambda x: mx.contiguous(x.T).T,
@@ -67,6 +67,8 @@ def test_float_blocks_match_float64(fields, tokens, view):
         ({"bits": 5, "group_size": 32}, mx.float32),
         ({"bits": 6}, mx.float32),
         ({"bits": 8, "overrides": {"up_proj": False, "down_proj": {"bits": 4}}}, mx.float32),
+        ({"bits": 8, "group_size": 32}, mx.bfloat16),
+        ({"bits": 8, "group_size": 128}, mx.float16),
         ({"mode": "mxfp4"}, mx.float32),
         ({"mode": "mxfp8"}, mx.float32),
         ({"mode": "nvfp4"}, mx.float32),
@@ -78,7 +80,7 @@ def test_quantized_blocks_match_float64(quantization, dtype):
     # Wide enough for whole steps of 1-bit words, and for some weights after them.
     widths = {"dim": 1152, "inner_dim": 128, "dim_out": 101}
     block = bf.build(GATED, **widths, bias=True, dtype=dtype, quantization=quantization)
-    for tokens in (1, 3, 21):
+    for tokens in (1, 2, 7, 21):
         x = mx.random.normal((tokens, 1152)).astype(dtype)
         assert_close(block(x), in_float64(block, x), one_rounding(dtype))
 
@@ -94,12 +96,26 @@ def test_every_code_and_scale_of_the_float_modes(mode):
     scales = smallest + mx.arange(layer.scales.size) % count
     layer.scales = scales.astype(mx.uint8).reshape(layer.scales.shape)
     expected = mx.dequantize(layer.weight, layer.scales, mode=mode, dtype=mx.float32).T
-    assert mx.array_equal(block(mx.eye(256)), expected)
-    assert mx.array_equal(mx.stack([block(row) for row in mx.eye(256)]), expected)
+    for calls in (1, 64, 256):
+        found = [block(rows) for rows in mx.split(mx.eye(256), calls)]
+        assert mx.array_equal(mx.concatenate(found), expected)
+
+
+@pytest.mark.parametrize("tokens", [1, 4])
+def test_codes_and_offsets_cancel_over_a_long_row(tokens):
+    """With one zero point, as in GPTQ, and inputs of one sign, both parts far exceed their sum."""
+    widths = {"dim": 2**15, "inner_dim": 64, "dim_out": 64}
+    block = bf.build(PLAIN, **widths, activation="relu", bias=False, quantization={})
+    layer = block.proj_in
+    layer.weight = mx.random.randint(0, 256, (64, 2**14)).astype(mx.uint8).view(mx.uint32)
+    layer.scales = mx.random.uniform(1, 2, layer.scales.shape)
+    layer.biases = -7.5 * layer.scales
+    x = mx.random.uniform(1, 2, (tokens, 2**15))
+    assert_close(block(x), in_float64(block, x))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("tokens", [2, 24])
+@pytest.mark.parametrize("tokens", [2, 10, 24])
 def test_the_error_is_no_larger_than_plain_mlx(dtype, tokens):
     block = bf.build(GATED, dim=1024, inner_dim=1024, dtype=dtype)
     x = mx.random.normal((tokens, 1024)).astype(dtype)

@@ -14,6 +14,7 @@ _TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
 
 # Two of the CPU's registers, or four on ARM: enough independent sums to keep its adders busy.
 WIDTH = 32 if "+avx512f" in _FEATURES else 16
+HALF_WIDTH = WIDTH // 2
 # An x86 CPU without F16C would convert float16 through a library call that may not be there.
 HAS_FLOAT16 = "+f16c" in _FEATURES or not _TRIPLE.startswith("x86")
 # Intel's CPUs run this instruction slower than float32 arithmetic. Only AMD's have SSE4a.

@@ -4,19 +4,23 @@ Each weight goes from memory straight into a sum. A task computes `per_task` of 
 """
 
 import json
+from collections.abc import Sequence
 from functools import cache
-from itertools import product
-from typing import Any
+from itertools import cycle, product
+from typing import Any, NamedTuple, Self
 
+from llvmlite import ir
 from numba import types
 
-from blockforge.cpu.kernels.compiler import WIDTH, compiled
+from blockforge.cpu.kernels.compiler import HALF_WIDTH, WIDTH, compiled
+from blockforge.cpu.kernels.planes import Arrangement
 from blockforge.cpu.kernels.vectors import (
     CONSTANT,
+    F32,
     FLOAT32,
-    FLOATS,
     INT,
     add_product,
+    halves_of,
     instruction,
     load_from,
     loop,
@@ -24,147 +28,186 @@ from blockforge.cpu.kernels.vectors import (
     prefetch,
     read,
     scratch,
+    smaller,
     store_to,
     total,
     write,
 )
 from blockforge.cpu.kernels.weights import ARRAYS, Format, Stored
 
-_BYTES = 4 * WIDTH
+_SUMS = ir.VectorType(F32, HALF_WIDTH)
 _BYTES_AHEAD = 512
-_TWO = types.UniTuple(INT, 2)
+_THREE = types.UniTuple(INT, 3)
 
 
-def arranged_width(format: Format, depth: int) -> int:
-    """The floats that `arrange_kernel` writes for each token."""
-    return format.planes and depth // (format.planes * WIDTH) * (format.planes + 1) * WIDTH
+class DotTile(NamedTuple):
+    """How many rows of weights meet how many tokens at a time. Their sums stay in registers."""
+
+    rows: int
+    tokens: int
+
+    @classmethod
+    def of(cls, tokens: int) -> Self:
+        return cls(4, 1) if tokens == 1 else cls(2, 2) if tokens == 2 else cls(2, 4)
 
 
-@cache
-def arrange_kernel() -> Any:
-    """Puts a token in the order and scale of `Stored.in_planes`, and adds each lane's sum."""
+class _Products:
+    """Writes the loops of one tile. The sums are listed token by token, and within that by row."""
 
-    def arrange(job: Any, token: int) -> None:
-        depth, planes, bits = job[3], job[4], job[5]
-        steps = depth // (planes * WIDTH)
-        x, arranged = job[0] + 4 * token * job[1], job[2] + token * steps * (planes + 1) * _BYTES
-        for step in range(steps):
-            to = arranged + step * (planes + 1) * _BYTES
-            for lane in range(WIDTH):
-                write(FLOAT32, to, planes * WIDTH + lane, 0)
-            for place in range(planes):
-                factor = 1 / (1 << bits * place) if place < planes - 1 else 1
-                for lane in range(WIDTH):
-                    value = read(FLOAT32, x, (step * WIDTH + lane) * planes + place)
-                    write(FLOAT32, to, place * WIDTH + lane, value * factor)
-                    value += read(FLOAT32, to, planes * WIDTH + lane)
-                    write(FLOAT32, to, planes * WIDTH + lane, value)
+    def __init__(self, b: Any, rows: list[Stored]) -> None:
+        self.b, self.rows, self.format = b, rows, rows[0].format
 
-    return compiled(arrange)
+    def in_planes(self, tokens: list[Any], stretches: Any, sums: list[Any]) -> list[Any]:
+        """Whole stretches of arranged tokens."""
+        b, format, arrangement = self.b, self.format, Arrangement.of(self.format)
+        assert arrangement
+        step, stretch = arrangement
+
+        def add_stretch(index: Any, sums: list[Any]) -> list[Any]:
+            rows = [row.after(b, index, stretch) for row in self.rows]
+            xs = self._after(tokens, index, arrangement.floats(stretch))
+            if format.mode == "affine":
+                offsets = [row.offsets_for(b, stretch // HALF_WIDTH, HALF_WIDTH) for row in rows]
+                sums = self._add(sums, offsets, xs, stretch)
+
+            def add_step(index: Any, sums: list[Any]) -> list[Any]:
+                places = [row.after(b, index, step) for row in rows]
+                return self._add_planes(sums, places, self._after(xs, index, step), step)
+
+            return loop(b, index.type(stretch // step), add_step, sums)
+
+        sums = loop(b, stretches, add_stretch, sums)
+        return [b.fmul(one, _SUMS(format.factor)) for one in sums]
+
+    def in_order(self, tokens: list[Any], start: Any, stop: Any, sums: list[Any]) -> list[Any]:
+        """Whole runs of the tokens as they lie, from `start` to `stop` along the depth."""
+        b, run = self.b, self.format.run
+
+        def add_run(index: Any, sums: list[Any]) -> list[Any]:
+            index = b.add(b.udiv(start, start.type(run)), index)
+            rows = [row.after(b, index, run) for row in self.rows]
+            xs = self._after(tokens, index, run)
+            self._fetch_ahead(rows, run)
+            for skipped in range(0, run, WIDTH):
+                halves = zip(*(halves_of(b, row.in_order(b, skipped)) for row in rows), strict=True)
+                for half, weights in enumerate(halves):
+                    sums = self._add(sums, weights, xs, skipped + half * HALF_WIDTH)
+            return sums
+
+        return loop(b, b.udiv(b.sub(stop, start), stop.type(run)), add_run, sums)
+
+    def _add_planes(
+        self, sums: list[Any], rows: list[Stored], xs: list[Any], step: int
+    ) -> list[Any]:
+        """The scales multiply the codes or, with so few tokens that it is less work, their sums."""
+        b, planes = self.b, self.format.planes
+        self._fetch_ahead(rows, step)
+        scales = [row.scales_for(b, planes, HALF_WIDTH) for row in rows]
+        by_row = [
+            [plane for at in range(0, step, planes * HALF_WIDTH) for plane in row.in_planes(b, at)]
+            for row in rows
+        ]
+        parts: list[Any] = [None] * len(rows) * len(xs)
+        for vector, codes in enumerate(zip(*by_row, strict=True)):
+            if len(xs) > 2:
+                sums = self._add(sums, list(map(b.fmul, codes, scales)), xs, vector * HALF_WIDTH)
+            else:
+                parts = self._add(parts, codes, xs, vector * HALF_WIDTH)
+        if len(xs) > 2:
+            return sums
+        return [add_product(b, *terms) for terms in zip(sums, parts, cycle(scales))]
+
+    def _add(self, sums: list[Any], weights: Sequence[Any], xs: list[Any], at: int) -> list[Any]:
+        """Add the products of a vector from each row with one from each token, `at` floats on."""
+        b = self.b
+        pairs = product([load_from(b, moved(b, x, 4 * at), _SUMS) for x in xs], weights)
+        return [add_product(b, old, *pair) for old, pair in zip(sums, pairs, strict=True)]
+
+    def _after(self, xs: list[Any], count: Any, floats: int) -> list[Any]:
+        return [self.b.add(x, self.b.mul(count, count.type(4 * floats))) for x in xs]
+
+    def _fetch_ahead(self, rows: list[Stored], count: int) -> None:
+        """The CPU's own prefetching stops at the end of each page."""
+        for row, line in product(rows, range(0, count * self.format.weight_bits // 8, 64)):
+            prefetch(self.b, moved(self.b, row.weight, _BYTES_AHEAD + line))
 
 
-@instruction(types.void, CONSTANT, CONSTANT, INT, ARRAYS, _TWO, INT, _TWO, _TWO)
+@instruction(types.void, CONSTANT, CONSTANT, INT, ARRAYS, INT, _THREE, _THREE, _THREE)
 def _dot(
     b: Any,
     text: str,
-    together: int,
+    tile_text: str,
     results: Any,
     arrays: Any,
-    rows: Any,
     depth: Any,
+    rows: Any,
     in_order: Any,
     in_planes: Any,
 ) -> None:
-    """The products of two rows of weights with one or two tokens, as far as whole vectors go.
+    """The products of a tile's rows with its tokens, as far as whole vectors go.
 
-    The tokens come in two arrangements, each as an address and the step to the second token.
+    The rows, and the tokens in two arrangements, are each given as the first, the step to the next
+    and their number. A tile that has room for more repeats the last.
     """
-    stored, (x, x_step), (arranged, arranged_step) = Stored.of(text, arrays), in_order, in_planes
-    format, sums = stored.format, [FLOATS(0.0)] * (2 * together)
+    stored, tile = Stored.of(text, arrays), DotTile(*json.loads(tile_text))
 
-    def tokens_at(address: Any, step: Any) -> list[Any]:
-        return [load_from(b, at, FLOATS) for at in (address, b.add(address, step))[:together]]
+    def each(given: list[Any], room: int) -> list[Any]:
+        first, step, count = given
+        places = (smaller(b, count.type(index), moved(b, count, -1)) for index in range(1, room))
+        return [first, *(b.add(first, b.mul(place, step)) for place in places)]
 
-    def fetch_after(starts: list[Any], count: int) -> None:
-        """The CPU's own prefetching stops at the end of each page."""
-        for start, line in product(starts, range(0, count * format.weight_bits // 8, 64)):
-            prefetch(b, moved(b, stored.address(b, start), _BYTES_AHEAD + line))
-
-    def add_planes(step: Any, sums: list[Any]) -> list[Any]:
-        at = b.add(arranged, b.mul(step, step.type((format.planes + 1) * _BYTES)))
-        starts = [b.add(row, b.mul(step, step.type(format.planes * WIDTH))) for row in rows]
-        fetch_after(starts, format.planes * WIDTH)
-        parts: list[Any] = [None] * len(sums)
-        for place, codes in enumerate(zip(*(stored.in_planes(b, i) for i in starts), strict=True)):
-            tokens = tokens_at(moved(b, at, place * _BYTES), arranged_step)
-            pairs = [(one, token) for one in codes for token in tokens]
-            parts = [add_product(b, part, *pair) for part, pair in zip(parts, pairs, strict=True)]
-        new: list[Any] = []
-        for start in starts:
-            scale, offset = stored.scales_for(b, start, format.planes)
-            for lane_sums in tokens_at(moved(b, at, format.planes * _BYTES), arranged_step):
-                one = add_product(b, sums[len(new)], parts[len(new)], scale)
-                new.append(one if offset is None else add_product(b, one, offset, lane_sums))
-        return new
-
-    def add_in_order(vector: Any, sums: list[Any]) -> list[Any]:
-        column = b.add(done, b.mul(vector, vector.type(WIDTH)))
-        tokens = tokens_at(b.add(x, b.mul(column, column.type(4))), x_step)
-        starts = [b.add(row, column) for row in rows]
-        fetch_after(starts, WIDTH)
-        weights = [stored.in_order(b, start)[0] for start in starts]
-        pairs = [(one, token) for one in weights for token in tokens]
-        return [add_product(b, old, *pair) for old, pair in zip(sums, pairs, strict=True)]
-
-    done = depth.type(0)
-    if step_width := format.planes * WIDTH:
-        steps = b.udiv(depth, depth.type(step_width))
-        sums = [b.fmul(one, FLOATS(format.factor)) for one in loop(b, steps, add_planes, sums)]
-        done = b.mul(steps, steps.type(step_width))
-    sums = loop(b, b.udiv(b.sub(depth, done), depth.type(WIDTH)), add_in_order, sums)
+    products = _Products(b, [stored.after(b, at, 1) for at in each(rows, tile.rows)])
+    done, sums = depth.type(0), [_SUMS(0.0)] * (tile.rows * tile.tokens)
+    if arrangement := Arrangement.of(stored.format):
+        stretches = b.udiv(depth, depth.type(arrangement.stretch))
+        sums = products.in_planes(each(in_planes, tile.tokens), stretches, sums)
+        done = b.mul(stretches, depth.type(arrangement.stretch))
+    sums = products.in_order(each(in_order, tile.tokens), done, depth, sums)
     for index, one in enumerate(sums):
         store_to(b, moved(b, results, 4 * index), total(b, one))
 
 
 @cache
-def dot_kernel(format: Format, together: int) -> Any:
-    """It takes two outputs at a time, and one token or two `together`."""
-    text, dtype, planes = json.dumps(format), format.dtype, format.planes
+def dot_kernel(format: Format, tile: DotTile) -> Any:
+    text, tile_text, dtype = json.dumps(format), json.dumps(tile), format.dtype
+    (rows, together), is_float = tile, not format.bits
 
     def dot(job: Any, task: int) -> None:
         x, x_width, tokens, out, out_width = job[0], job[1], job[2], job[3], job[4]
-        weight, scales, offsets, outputs, depth = job[5], job[6], job[7], job[8], job[9]
-        bias, bias_dtype, per_task, arranged = job[10], job[11], job[12], job[13]
-        results = scratch(WIDTH)
-        arranged_bytes = depth // (max(planes, 1) * WIDTH) * (planes + 1) * _BYTES
-        # One row from each half of the task, so that memory is read in two unbroken streams.
-        start, stop = task * per_task, min((task + 1) * per_task, outputs)
-        half = (stop - start + 1) // 2
-        for n0 in range(start, start + half):
-            n1 = min(n0 + half, stop - 1)
+        weight, arrays, outputs, depth = job[5], (job[5], job[6], job[7]), job[8], job[9]
+        bias, bias_dtype, per_task = job[10], job[11], job[12]
+        arranged, arranged_width = job[13], job[14]
+        results, start, stop = scratch(WIDTH), task * per_task, min((task + 1) * per_task, outputs)
+        # A row from each part of the task, so that memory is read in a few unbroken streams.
+        part = -(-(stop - start) // rows)
+        for first_row in range(start, start + part):
+            count = (stop - 1 - first_row) // part + 1
             for first in range(0, tokens, together):
-                more = min(together, tokens - first) - 1
+                left = tokens - first
                 _dot(
                     text,
-                    together,
+                    tile_text,
                     results,
-                    (weight, scales, offsets),
-                    (n0 * depth, n1 * depth),
+                    arrays,
                     depth,
-                    (x + 4 * first * x_width, 4 * more * x_width),
-                    (arranged + first * arranged_bytes, more * arranged_bytes),
+                    (first_row * depth, part * depth, count),
+                    (x + 4 * first * x_width, 4 * x_width, left),
+                    (arranged + 4 * first * arranged_width, 4 * arranged_width, left),
                 )
-                for index in range(2 * together):
-                    n, token = n1 if index >= together else n0, first + index % together * more
+                for index in range(together * rows):
+                    if index % rows >= count or index // rows >= left:
+                        continue
+                    n, token = first_row + index % rows * part, first + index // rows
                     value = read(FLOAT32, results, index)
-                    for k in range(depth // WIDTH * WIDTH, depth):  # only float weights have these
+                    # Only float weights can end within a vector.
+                    for k in range(depth // WIDTH * WIDTH, depth if is_float else 0):
                         factor = read(FLOAT32, x, token * x_width + k)
                         value += read(dtype, weight, n * depth + k) * factor
                     if bias:
                         value += read(bias_dtype, bias, n)
                     write(FLOAT32, out, token * out_width + n, value)
 
-    return compiled(dot, (format, together))
+    return compiled(dot, (format, tile))
 
 
 @cache

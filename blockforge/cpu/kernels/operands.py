@@ -3,7 +3,7 @@
 from functools import cache
 from typing import Any, NamedTuple, Self
 
-from blockforge.cpu.kernels.compiler import compiled
+from blockforge.cpu.kernels.compiler import WIDTH, compiled
 from blockforge.cpu.kernels.many_tokens import LARGEST_TILE
 from blockforge.cpu.kernels.vectors import FLOAT32, read, read_integer, write
 from blockforge.cpu.kernels.weights import Format
@@ -54,8 +54,8 @@ class Linear(NamedTuple):
 class Tokens(NamedTuple):
     """Activations as [panel][feature][lane], with `lanes` tokens side by side in each panel.
 
-    One lane makes plain rows. The features are padded to whole tiles, and the tokens to whole
-    panels. Padding is computed along with the rest, and never reaches a result.
+    One lane makes plain rows. The features are padded to whole tiles or, in rows, to whole vectors,
+    and the tokens to whole panels. Padding is computed along with the rest, and never reaches a result.
     """
 
     address: int
@@ -65,7 +65,8 @@ class Tokens(NamedTuple):
 
     @property
     def padded_width(self) -> int:
-        return -(-self.width // LARGEST_TILE) * LARGEST_TILE
+        unit = LARGEST_TILE if self.lanes > 1 else WIDTH
+        return -(-self.width // unit) * unit
 
     @property
     def panels(self) -> int:

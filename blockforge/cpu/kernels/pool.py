@@ -20,7 +20,7 @@ from blockforge.cpu.kernels.compiler import compiled
 from blockforge.cpu.kernels.vectors import INT, instruction, load_from, read_integer, write_integer
 
 # A job is a kernel's address, the number of tasks, and the kernel's arguments.
-JOB_WORDS = 16
+JOB_WORDS = 17
 # An address is stored as a buffer's number, from this bit up, and an offset. Other values have 0.
 BUFFER_SHIFT = 48
 

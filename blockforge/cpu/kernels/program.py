@@ -19,13 +19,8 @@ from blockforge.cpu.kernels.elementwise import (
     forward_kernel,
     scaled_sum_kernel,
 )
-from blockforge.cpu.kernels.few_tokens import (
-    arrange_kernel,
-    arranged_width,
-    dot_kernel,
-    transposed_kernel,
-)
-from blockforge.cpu.kernels.many_tokens import BLOCK_OUTPUTS, Tiling, panel_kernel
+from blockforge.cpu.kernels.few_tokens import DotTile, dot_kernel, transposed_kernel
+from blockforge.cpu.kernels.many_tokens import TASK_OUTPUTS, Tiling, panel_kernel
 from blockforge.cpu.kernels.operands import (
     ADD,
     READ,
@@ -36,6 +31,7 @@ from blockforge.cpu.kernels.operands import (
     copy_kernel,
 )
 from blockforge.cpu.kernels.pairs import pairing_kernel
+from blockforge.cpu.kernels.planes import Arrangement, arrange_kernel
 from blockforge.cpu.kernels.vectors import BFLOAT16, FLOAT32
 from blockforge.cpu.kernels.weights import Format
 from blockforge.errors import BlockforgeError
@@ -68,7 +64,7 @@ def chunks(rows: int, width: int) -> Sequence[tuple[int, int]]:
 class Program:
     """For inference: `elementwise` overwrites its first argument."""
 
-    most_tokens_as_rows = 6
+    most_tokens_as_rows = 12
 
     def __init__(self, in_bfloat16: bool = False) -> None:
         """With `in_bfloat16`, panels of tokens are rounded to bfloat16 for bfloat16 weights."""
@@ -82,7 +78,8 @@ class Program:
 
     def read(self, matrix: MatrixView, count: int, first: int = 0) -> Tokens:
         lanes = WIDTH if count > WIDTH // 2 else WIDTH // 2
-        lanes = 1 if count <= self.most_tokens_as_rows else lanes
+        # The bfloat16 instruction makes a panel worth while sooner.
+        lanes = 1 if count * (1 + self.in_bfloat16) <= self.most_tokens_as_rows else lanes
         tokens = self._allocate(count, matrix.columns, lanes)
         self._copy(READ, tokens, matrix, first)
         return tokens
@@ -115,26 +112,26 @@ class Program:
     def _linear(self, layer: Linear, x: Tokens) -> Tokens:
         weight, bias = layer.weight, layer.bias
         _require_same_width(x.width, weight.columns)
-        y, arranged = self._allocate(x.rows, weight.rows, x.lanes), 0
+        y, arranged = self._allocate(x.rows, weight.rows, x.lanes), (0, 0)
         if x.lanes > 1:
             in_pairs = self.in_bfloat16 and weight.format.dtype == BFLOAT16 and x.width % 2 == 0
             tiling = Tiling(x.lanes, in_pairs, weight.transposed)
             kernel, x = panel_kernel(weight.format, tiling), self._paired(x) if in_pairs else x
-            unit = BLOCK_OUTPUTS if weight.transposed else tiling.tile  # whole vectors of a row
-            per_task = _even_share(weight.rows, BLOCK_OUTPUTS, unit)
+            unit = TASK_OUTPUTS if weight.transposed else tiling.tile  # whole vectors of a row
+            per_task = _even_share(weight.rows, TASK_OUTPUTS, unit)
         elif weight.transposed:
             kernel, per_task = transposed_kernel(weight.format.dtype), weight.rows
         else:
-            kernel = dot_kernel(weight.format, min(x.rows, 2))
-            arranged = self._arranged(x, weight.format)
-            per_task = _even_share(weight.rows, max(_DOT_TASK_WEIGHTS // x.width, 2), 2)
+            tile = DotTile.of(x.rows)
+            kernel, arranged = dot_kernel(weight.format, tile), self._arranged(x, weight.format)
+            per_task = _even_share(weight.rows, max(_DOT_TASK_WEIGHTS // x.width, 1), tile.rows)
         self._add_job(
             kernel,
             -(-weight.rows // per_task),
             *(x.address, x.padded_width, x.rows, y.address, y.padded_width),
             *(weight.address, weight.scales, weight.biases, weight.rows, weight.columns),
             *((bias.address, bias.format.dtype) if bias else (0, 0)),
-            *(per_task, arranged),
+            *(per_task, *arranged),
         )
         return y
 
@@ -144,15 +141,15 @@ class Program:
         self._add_job(pairing_kernel(x.lanes), x.panels, *places, pairs.width)
         return pairs
 
-    def _arranged(self, x: Tokens, format: Format) -> int:
-        """The address of the tokens as packed weights need them, or 0 if these don't."""
-        if not (width := arranged_width(format, x.width)):
-            return 0
-        address = self._allocate(x.rows, width, 1).address
+    def _arranged(self, x: Tokens, format: Format) -> tuple[int, int]:
+        """The address and width of the tokens as packed weights need them, if these do."""
+        if not (arrangement := Arrangement.of(format)):
+            return 0, 0
+        address = self._allocate(x.rows, width := arrangement.floats(x.width), 1).address
         bits = format.bits if format.mode == "affine" else 0  # small floats are shifted into place
-        places = (x.address, x.padded_width, address)
-        self._add_job(arrange_kernel(), x.rows, *places, x.width, format.planes, bits)
-        return address
+        sizes = (x.width, arrangement.stretch, format.planes, bits)
+        self._add_job(arrange_kernel(), x.rows, x.address, x.padded_width, address, *sizes)
+        return address, width
 
     def _add(self, first: Tokens, second: Tokens, scale: float) -> Tokens:
         return self._scaled_sum(first, second, scale, out=first)

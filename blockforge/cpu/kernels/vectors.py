@@ -5,7 +5,7 @@ makes one callable from a kernel. Addresses are plain integers. LLVM maps the ve
 the CPU has.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from inspect import signature
 from typing import Any
 
@@ -67,7 +67,17 @@ def moved(b: Any, address: Any, count: int) -> Any:
     return b.add(address, address.type(count))
 
 
-def loop(b: Any, count: Any, body: Callable[[Any, list[Any]], list[Any]], start: list[Any]) -> Any:
+def smaller(b: Any, x: Any, y: Any) -> Any:
+    return b.select(b.icmp_signed("<", x, y), x, y)
+
+
+def larger(b: Any, x: Any, y: Any) -> Any:
+    return b.select(b.icmp_signed("<", x, y), y, x)
+
+
+def loop(
+    b: Any, count: Any, body: Callable[[Any, list[Any]], list[Any]], start: list[Any]
+) -> list[Any]:
     """The values that `body(index, values)` leaves, after it has run `count` times."""
     cells = [cgutils.alloca_once_value(b, value) for value in start]  # LLVM makes them registers
     with cgutils.for_range(b, count) as each:
@@ -92,6 +102,29 @@ def spread(b: Any, vector: Any, lanes: int = WIDTH) -> Any:
     return lanes_of(b, vector, (lane * vector.type.count // lanes for lane in range(lanes)))
 
 
+def halves_of(b: Any, vector: Any) -> list[Any]:
+    half = vector.type.count // 2
+    return [lanes_of(b, vector, range(first, first + half)) for first in (0, half)]
+
+
+def fenced(b: Any, vector: Any) -> Any:
+    """The same bits, hidden from LLVM, which would merge two shuffles into many scalar moves."""
+    count = vector.type.count * vector.type.element.width // 32
+    floats = b.bitcast(vector, ir.VectorType(F32, count))
+    fence = f"llvm.arithmetic.fence.v{count}f32"
+    return b.bitcast(call_llvm(b, fence, floats.type, floats), vector.type)
+
+
+def look_up(b: Any, table: Sequence[int], indices: Any) -> Any:
+    """Bytes from a table of 16. LLVM knows this pattern, and makes it one instruction."""
+    entries, found = ir.VectorType(I8, 16)(list(table)), indices.type(None)
+    indices = b.and_(indices, indices.type(15))
+    for lane in map(I32, range(indices.type.count)):
+        entry = b.extract_element(entries, b.extract_element(indices, lane))
+        found = b.insert_element(found, entry, lane)
+    return fenced(b, found)
+
+
 def add_product(b: Any, sums: Any, x: Any, y: Any) -> Any:
     """`sums + x * y`, in one step where the CPU can. None stands for no sums yet."""
     if sums is None:
@@ -100,14 +133,14 @@ def add_product(b: Any, sums: Any, x: Any, y: Any) -> Any:
 
 
 def total(b: Any, vector: Any) -> Any:
-    while (half := vector.type.count // 2) > 0:
-        vector = b.fadd(*(lanes_of(b, vector, range(first, first + half)) for first in (0, half)))
+    while vector.type.count > 1:
+        vector = b.fadd(*halves_of(b, vector))
     return b.extract_element(vector, I32(0))
 
 
-def prefetch(b: Any, address: Any) -> None:
+def prefetch(b: Any, address: Any, to_write: bool = False) -> None:
     pointer = b.inttoptr(address, cgutils.voidptr_t)
-    call_llvm(b, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
+    call_llvm(b, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(int(to_write)), I32(2), I32(1))
 
 
 def stored_type(dtype: int) -> Any:

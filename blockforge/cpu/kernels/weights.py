@@ -4,12 +4,13 @@ A new packing is a case in `_codes`, `_scales` and `Stored.in_planes`. Both matm
 """
 
 import json
+from math import gcd
 from typing import Any, NamedTuple, Self
 
 from llvmlite import ir
 from numba import types
 
-from blockforge.cpu.kernels.compiler import WIDTH
+from blockforge.cpu.kernels.compiler import HALF_WIDTH, WIDTH
 from blockforge.cpu.kernels.vectors import (
     BFLOAT16,
     F32,
@@ -21,18 +22,23 @@ from blockforge.cpu.kernels.vectors import (
     INT,
     INTS,
     add_product,
+    fenced,
     like,
     load_floats,
     load_from,
+    look_up,
     moved,
+    prefetch,
     spread,
 )
 
 ARRAYS = types.UniTuple(INT, 3)  # the addresses of the weights, the scales and the offsets
 
-_SHORTS = ir.VectorType(I16, WIDTH)
-# The exponent bits of a code, in the modes whose codes are small floats.
-_EXPONENT_BITS = {"mxfp4": 2, "nvfp4": 2, "mxfp8": 4}
+_WORDS = ir.VectorType(I32, HALF_WIDTH)
+# Twice the value of each 4-bit float, which makes it a whole number.
+_FP4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+_FP4_FACTOR = 2.0**-25  # those numbers are read from the top byte of 32 bits
+_FP8_FACTOR = 2.0**8  # an E4M3 is read as a float16
 
 
 class Format(NamedTuple):
@@ -54,17 +60,22 @@ class Format(NamedTuple):
     @property
     def planes(self) -> int:
         """How many codes one lane's word holds, or 0 if they don't fill one evenly."""
-        word = 32 if self.mode == "affine" else 16
+        word = 16 if self.mode == "mxfp8" else 32
         return word // self.bits if self.bits in (1, 2, 4, 8) else 0
 
     @property
+    def run(self) -> int:
+        """The weights to read in order in one step, so that a group's scale is read once."""
+        return max(self.group_size, WIDTH)
+
+    @property
     def factor(self) -> float:
-        """How many times too small a small float comes out, when read as a float16."""
-        return 2.0 ** (16 - 2 ** (_EXPONENT_BITS[self.mode] - 1)) if self.mode != "affine" else 1
+        """What a code has to be multiplied by, beside its scale."""
+        return 1 if self.mode == "affine" else _FP8_FACTOR if self.bits == 8 else _FP4_FACTOR
 
 
 class Stored(NamedTuple):
-    """A matrix, inside an instruction: its format, and the addresses of its arrays."""
+    """A place in a matrix, inside an instruction: the format, and the addresses in each array."""
 
     format: Format
     weight: Any
@@ -75,79 +86,104 @@ class Stored(NamedTuple):
     def of(cls, format_as_json: str, arrays: list[Any]) -> Self:
         return cls(Format(*json.loads(format_as_json)), *arrays)
 
-    def address(self, b: Any, index: Any) -> Any:
-        eights = b.udiv(index, index.type(8)) if self.format.bits else index
-        return b.add(
-            self.weight, b.mul(eights, index.type(self.format.bits or self.format.scale_bytes))
+    def after(self, b: Any, count: Any, unit: int) -> Self:
+        """The place `count * unit` weights on. With a large unit, a loop needs no divisions."""
+        format = self.format
+
+        def of_every(weights: int, size: int) -> Any:
+            common = gcd(unit, weights)
+            whole = b.mul(count, count.type(unit // common))
+            return b.mul(b.udiv(whole, count.type(weights // common)), count.type(size))
+
+        step = of_every(8, format.bits) if format.bits else of_every(1, format.scale_bytes)
+        groups = of_every(format.group_size or 1, format.scale_bytes)
+        return self._replace(
+            weight=b.add(self.weight, step),
+            scales=b.add(self.scales, groups),
+            offsets=b.add(self.offsets, groups),
         )
 
-    def in_order(self, b: Any, index: Any, count: int = WIDTH) -> list[Any]:
-        """Consecutive weights, as vectors. More than one vector's must lie in one group."""
-        format = self.format
-        first = self.address(b, index)
-        addresses = [moved(b, first, at * format.weight_bits // 8) for at in range(0, count, WIDTH)]
+    def in_order(self, b: Any, skipped: int = 0) -> Any:
+        """A vector of consecutive weights. Any that are skipped must lie in the same group."""
+        format, address = self.format, self._address(b, skipped)
         if not format.bits:
-            return [load_floats(b, at, format.dtype) for at in addresses]
-        scales, offsets = self.scales_for(b, index, 1)
-        scales = b.fmul(scales, FLOATS(format.factor))
-        return [add_product(b, offsets, _codes(b, format, at), scales) for at in addresses]
+            return load_floats(b, address, format.dtype)
+        scales = b.fmul(self.scales_for(b, 1, WIDTH), FLOATS(format.factor))
+        offsets = self.offsets_for(b, 1, WIDTH) if format.mode == "affine" else None
+        return add_product(b, offsets, _codes(b, format, address), scales)
 
-    def in_planes(self, b: Any, index: Any) -> list[Any]:
-        """The codes of WIDTH words, as one vector for each place in a word.
+    def in_planes(self, b: Any, skipped: int) -> list[Any]:
+        """The codes of HALF_WIDTH words, as one vector for each place in a word.
 
-        That needs no shuffling. An affine code is not even shifted: unless it is the last, it
+        That needs little shuffling. An affine code is not even shifted: unless it is the last, it
         comes `2 ** (bits * place)` times too large.
         """
-        format, address = self.format, self.address(b, index)
-        bits, places = format.bits, range(format.planes)
-        if format.mode != "affine":
-            words = load_from(b, address, _SHORTS)
-            tops = (b.shl(words, _SHORTS(16 - bits * (place + 1))) for place in places)
-            return [_small_floats(b, top, bits, _EXPONENT_BITS[format.mode]) for top in tops]
-        words = load_from(b, address, INTS)
-        codes = [b.and_(words, INTS(2**bits - 1 << bits * place)) for place in places[:-1]]
-        return [b.sitofp(one, FLOATS) for one in (*codes, b.lshr(words, INTS(32 - bits)))]
+        bits, places = self.format.bits, range(self.format.planes)
+        if self.format.mode == "mxfp8":
+            pairs = load_from(b, self._address(b, skipped), ir.VectorType(I16, HALF_WIDTH))
+            return [_fp8(b, b.shl(pairs, pairs.type(8))), _fp8(b, pairs)]
+        words = load_from(b, self._address(b, skipped), _WORDS)
+        if self.format.mode == "affine":
+            codes = [b.and_(words, _WORDS(2**bits - 1 << bits * place)) for place in places[:-1]]
+            codes.append(b.lshr(words, _WORDS(32 - bits)))
+        else:
+            values = [_fp4(b, one) for one in (words, b.lshr(words, _WORDS(4)))]
+            tops = (b.shl(values[place % 2], _WORDS(24 - place // 2 * 8)) for place in places)
+            codes = [b.and_(top, _WORDS(0xFF << 24)) for top in tops]
+        return [b.sitofp(one, like(one, F32)) for one in codes]
 
-    def scales_for(self, b: Any, index: Any, per_lane: int) -> tuple[Any, Any]:
-        """Each lane's scale and any offset, where a lane covers `per_lane` weights."""
-        format = self.format
-        count = max(WIDTH * per_lane // format.group_size, 1)
-        first = b.mul(b.udiv(index, index.type(format.group_size)), index.type(format.scale_bytes))
-        scales = _scales(b, format, b.add(self.scales, first), count)
-        is_affine = format.mode == "affine"
-        return scales, _scales(b, format, b.add(self.offsets, first), count) if is_affine else None
+    def scales_for(self, b: Any, per_lane: int, lanes: int) -> Any:
+        """Each lane's scale, where a lane covers `per_lane` weights."""
+        return _scales(b, self.format, self.scales, per_lane, lanes)
+
+    def offsets_for(self, b: Any, per_lane: int, lanes: int) -> Any:
+        return _scales(b, self.format, self.offsets, per_lane, lanes)
+
+    def fetch(self, b: Any, count: int) -> None:
+        """Ask memory for this many weights, and for their first scales."""
+        for line in range(0, count * self.format.weight_bits // 8, 64):
+            prefetch(b, moved(b, self.weight, line))
+        if self.format.bits:
+            prefetch(b, self.scales)
+        if self.format.bits and self.format.mode == "affine":
+            prefetch(b, self.offsets)
+
+    def _address(self, b: Any, skipped: int) -> Any:
+        return moved(b, self.weight, skipped * self.format.weight_bits // 8)
 
 
 def _codes(b: Any, format: Format, address: Any) -> Any:
     """WIDTH consecutive codes, which are packed from the low bit up."""
     bits = format.bits
-    if format.mode != "affine":
-        stored = load_from(b, address, ir.VectorType(I8, WIDTH * bits // 8))
-        shifts = _SHORTS([2 ** (16 - bits - lane * bits % 8) for lane in range(WIDTH)])
-        tops = b.mul(b.zext(spread(b, stored), _SHORTS), shifts)
-        return _small_floats(b, tops, bits, _EXPONENT_BITS[format.mode])
     if bits == 8:
-        return b.sitofp(b.zext(load_from(b, address, ir.VectorType(I8, WIDTH)), INTS), FLOATS)
+        stored = load_from(b, address, ir.VectorType(I8, WIDTH))
+        if format.mode == "affine":
+            return b.sitofp(b.zext(stored, INTS), FLOATS)
+        return _fp8(b, _in_top_bytes(b, stored))
     # Eight codes fill `bits` bytes. Each lane shifts its own out of a copy of them.
-    words = _words(b, address, WIDTH * bits // 8, bits, ir.IntType(32 if bits <= 4 else 64))
+    word = ir.IntType(32 if bits <= 4 else 64)
+    words = _words(b, address, WIDTH * bits // 8, bits, word)
     codes = b.lshr(words, words.type([lane % 8 * bits for lane in range(WIDTH)]))
+    if format.mode != "affine":
+        return b.sitofp(b.shl(_fp4(b, fenced(b, codes)), INTS(24)), FLOATS)
     return b.sitofp(b.and_(b.trunc(codes, INTS), INTS(2**bits - 1)), FLOATS)
 
 
-def _scales(b: Any, format: Format, address: Any, count: int) -> Any:
-    """`count` scales in float32, each in an equal run of lanes."""
+def _scales(b: Any, format: Format, address: Any, per_lane: int, lanes: int) -> Any:
+    count = max(lanes * per_lane // format.group_size, 1)
     if format.mode == "affine" and format.dtype != BFLOAT16:
-        return spread(b, load_floats(b, address, format.dtype, count))
-    if format.mode == "nvfp4":  # E4M3
+        return spread(b, load_floats(b, address, format.dtype, count), lanes)
+    if format.mode == "nvfp4":
         stored = load_from(b, address, ir.VectorType(I8, count))
-        tops = b.shl(b.zext(stored, like(stored, I16)), like(stored, I16)(8))
-        return spread(b, b.fmul(_small_floats(b, tops, 8, 4), like(stored, F32)(2.0**8)))
+        scales = b.fmul(_fp8(b, _in_top_bytes(b, stored)), like(stored, F32)(_FP8_FACTOR))
+        return spread(b, scales, lanes)
     # A bfloat16 is the top of a float32, and the other modes' scale is its exponent.
-    bits = 8 * format.scale_bytes
-    words = _words(b, address, count * format.scale_bytes, min(count * format.scale_bytes, 4), I32)
-    shifts = [32 - bits - lane * count // WIDTH * bits % 32 for lane in range(WIDTH)]
-    tops = b.and_(b.shl(words, INTS(shifts)), INTS(2**bits - 1 << 32 - bits))
-    return b.bitcast(tops if format.mode == "affine" else b.lshr(tops, INTS(1)), FLOATS)
+    stored = load_from(b, address, ir.VectorType(ir.IntType(8 * format.scale_bytes), count))
+    copies = fenced(b, spread(b, stored, lanes * 4 // format.scale_bytes))
+    words = b.bitcast(copies, ir.VectorType(I32, lanes))
+    if format.mode == "affine":
+        return b.bitcast(b.and_(words, words.type(0xFFFF << 16)), like(words, F32))
+    return b.bitcast(b.and_(b.lshr(words, words.type(1)), words.type(0xFF << 23)), like(words, F32))
 
 
 def _words(b: Any, address: Any, size: int, word_size: int, word: Any) -> Any:
@@ -159,12 +195,20 @@ def _words(b: Any, address: Any, size: int, word_size: int, word: Any) -> Any:
     return spread(b, words)
 
 
-def _small_floats(b: Any, tops: Any, bits: int, exponent_bits: int) -> Any:
-    """The small floats in the top bits of 16, divided by `Format.factor`.
+def _fp4(b: Any, words: Any) -> Any:
+    """Each byte replaced by twice the float in its low four bits."""
+    as_bytes = b.bitcast(words, ir.VectorType(I8, 4 * words.type.count))
+    return b.bitcast(look_up(b, _FP4, as_bytes), words.type)
+
+
+def _in_top_bytes(b: Any, values: Any) -> Any:
+    return b.shl(b.zext(values, like(values, I16)), like(values, I16)(8))
+
+
+def _fp8(b: Any, tops: Any) -> Any:
+    """The E4M3 floats in the top bytes of 16 bits, divided by `_FP8_FACTOR`.
 
     With its exponent at the low end of a float16's, even a subnormal one converts rightly.
     """
-    gap = 5 - exponent_bits
-    mask = 0x8000 | 2 ** (bits - 1) - 1 << 16 - bits - gap
-    halves = b.and_(b.ashr(tops, tops.type(gap)), tops.type(mask))
+    halves = b.and_(b.ashr(tops, tops.type(1)), tops.type(0xBF80))
     return b.fpext(b.bitcast(halves, like(tops, ir.HalfType())), like(tops, F32))
