@@ -54,8 +54,9 @@ class Linear(NamedTuple):
 class Tokens(NamedTuple):
     """Activations as [panel][feature][lane], with `lanes` tokens side by side in each panel.
 
-    One lane makes plain rows. The features are padded to whole tiles or, in rows, to whole vectors,
-    and the tokens to whole panels. Padding is computed along with the rest, and never reaches a result.
+    One lane makes plain rows, which are padded to whole vectors. In panels, the features are padded
+    to whole tiles and the tokens to whole panels. Padding is computed along with the rest, and
+    never reaches a result.
     """
 
     address: int
