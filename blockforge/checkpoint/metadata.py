@@ -61,7 +61,7 @@ class Saved(NamedTuple):
                 f"version {FORMAT_VERSION}; upgrade blockforge"
             )
         try:
-            spec = parse_spec(parse_json(metadata.get(_SPEC_KEY, ""), _SPEC_KEY))
+            spec = _as_saved(parse_spec(parse_json(metadata.get(_SPEC_KEY, ""), _SPEC_KEY)))
             spec.require_dim()
             at = _StoredLocation.model_validate_json(metadata.get(_LOCATION_KEY, ""))
             location = Location(
@@ -71,6 +71,17 @@ class Saved(NamedTuple):
             cause = f"{_LOCATION_KEY} is malformed" if isinstance(error, ValidationError) else error
             raise BlockforgeError(f"{label} has damaged metadata: {cause}") from None
         return cls(_from_version_1(spec, location) if version == "1" else spec, location)
+
+
+def _as_saved(spec: Spec) -> Spec:
+    """An override of `ffn` once hid a later `experts` or `shared`. `save` now writes it last."""
+    names = list(spec.quantization.overrides) if spec.quantization else []
+    if "ffn" not in names:
+        return spec
+    data = spec.to_dict()
+    for hidden in {"experts", "shared"}.intersection(names[names.index("ffn") :]):
+        del data["quantization"]["overrides"][hidden]
+    return parse_spec(data)
 
 
 def _from_version_1(spec: Spec, location: Location) -> Spec:

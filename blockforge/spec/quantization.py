@@ -114,9 +114,9 @@ class QuantizationSpec(QuantizationSettings):
         return hash((self.packing(), frozenset(self.overrides.items())))
 
     def override_for(self, path: str) -> str | None:
-        """The most specific override that names this projection, or a part that holds it."""
+        """Of the overrides that name this projection or its holder: the longest, then innermost."""
         named = [name for name in self.overrides if names_part(name, path)]
-        return max(named, key=lambda name: (name.count("."), path.endswith(name)), default=None)
+        return max(named, key=lambda name: (name.count("."), path.rfind(name)), default=None)
 
     def packing_for(self, path: str, is_router: bool) -> Packing | None:
         name = self.override_for(path)
@@ -129,7 +129,8 @@ class QuantizationSpec(QuantizationSettings):
     def _dump(self) -> dict[str, Any]:
         overrides = {
             name: False if settings is None else settings.model_dump()
-            for name, settings in self.overrides.items()
+            # In a saved file, `ffn` before another name is read as it once was; see metadata.py.
+            for name, settings in sorted(self.overrides.items(), key=lambda one: one[0] == "ffn")
         }
         return self.packing()._asdict() | ({"overrides": overrides} if overrides else {})
 

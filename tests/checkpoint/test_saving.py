@@ -383,3 +383,21 @@ def test_the_ffn_of_a_saved_residual_block_keeps_its_key_map(path):
     exchanged = {"ffn.gate_proj": "up_proj", "ffn.up_proj": "gate_proj"}
     bf.save(block := bf.build(RESIDUAL), path, layout="llama", prefix="mlp", key_map=exchanged)
     assert bits(bf.load_weights(bf.build(GATED), path, "mlp")) == bits(block.ffn)
+
+
+def test_a_file_in_which_an_override_of_ffn_hid_a_later_one(tmp_path):
+    expert = {"type": "plain", "activation": "relu"}
+    moe = {"type": "moe", "num_experts": 2, "top_k": 1, "score": "softmax", "renormalize": True}
+    spec = {"type": "residual", "norm": {"type": "rms", "eps": 1}, "ffn": moe | {"expert": expert}}
+    overrides, path = {"ffn": {"bits": 8}, "experts": {"bits": 2}}, tmp_path / "ffn.safetensors"
+    block = bf.build(spec, dim=64, quantization={"overrides": overrides})
+    bf.save(block, path)
+    assert bf.load(path).spec == block.spec
+
+    block = bf.build(spec, dim=64, quantization={"overrides": {"ffn": overrides["ffn"]}})
+    bf.save(block, path)
+    tensors, metadata = mx.load(str(path), return_metadata=True)
+    written = block.spec.to_dict() | {"quantization": {"overrides": overrides}}
+    old = tmp_path / "old.safetensors"
+    mx.save_safetensors(old, tensors, metadata | {"blockforge.spec": json.dumps(written)})
+    assert bf.load(old).spec == block.spec

@@ -90,6 +90,18 @@ def test_an_override_packs_its_own_projection():
     assert spec.num_parameters == 3 * 64 * 128
 
 
+@pytest.mark.parametrize(
+    ("wide", "narrow"),
+    [("ffn", "experts"), ("experts", "up_proj"), ("up_proj", "experts.up_proj")],
+)
+def test_the_most_specific_override_wins_in_any_order(wide, narrow):
+    overrides = [(wide, False), (narrow, {"bits": 8})]
+    for written in (overrides, overrides[::-1]):
+        quantization = {"group_size": 32, "overrides": dict(written)}
+        spec = parse_spec(RESIDUAL | {"ffn": MOE}, dim=32, quantization=quantization)
+        assert spec.packings()["ffn.experts.up_proj"].bits == 8
+
+
 def test_routers_stay_float_unless_named():
     spec = parse_spec(RESIDUAL | {"ffn": MOE}, dim=32, quantization={"group_size": 32})
     assert "ffn.router" not in spec.packings()
