@@ -148,6 +148,12 @@ def _activate(step: Any, *arrays: mx.array) -> mx.array:
 _BY_LAYER = SimpleNamespace(**vars(primitives) | {"elementwise": _activate})
 
 
+def is_plain_inference() -> bool:
+    """Whether the kernels are on, and a result can be computed now as no gradient may need it."""
+    is_eager = current_thread() is main_thread() and _dry_run.get() is None and not in_transform()
+    return is_eager and choice.kernels_are_on()
+
+
 def run_steps(steps: Callable[[mx.array], mx.array], x: mx.array) -> mx.array:
     """`steps(x)`, for a block that derives the inputs of its formulas from x."""
     if current_thread() is main_thread() or outer_input.get() is not None:

@@ -73,7 +73,7 @@ def kernel_call(
 
 def activation_call(step: Any, arrays: Sequence[mx.array]) -> Callable[[], mx.array] | str:
     """As `kernel_call`, for the activation step of a block whose layers the kernels may take."""
-    kernels = import_module("blockforge.cpu.activation")
+    kernels = step_kernels()
     if not step.is_named or arrays[0].size < FEWEST_ACTIVATIONS or not kernels.can_activate(arrays):
         return "the kernels don't take this step"
     return _as_safe(
@@ -81,6 +81,12 @@ def activation_call(step: Any, arrays: Sequence[mx.array]) -> Callable[[], mx.ar
         lambda: kernels.activate_differentiably(step, *arrays)[0],
         arrays,
     )
+
+
+@cache
+def step_kernels() -> Any:
+    """The module with the kernels of single steps. Ask for it only where the kernels are on."""
+    return import_module("blockforge.cpu.steps")
 
 
 def _as_safe(

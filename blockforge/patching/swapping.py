@@ -21,6 +21,7 @@ from blockforge.nn.ffn import FFN
 from blockforge.nn.kernel_linears import KERNEL_CLASSES, on_kernels
 from blockforge.nn.layers import without_adapter
 from blockforge.patching.hosted import HostedBlock, HostedExperts
+from blockforge.patching.short_steps import SHORT_CLASSES
 from blockforge.spec import GatedSpec, PlainSpec
 
 _SIXTEEN_BITS = (mx.bfloat16, mx.float16)
@@ -104,6 +105,7 @@ def _put_on_kernels(model: nn.Module) -> Iterator[str]:
     ours = (module for module in model.modules() if isinstance(module, FFN | Block))
     taken = {id(layer) for block in ours for layer in block.modules()}
     for path, layer in reversed(model.named_modules()):
+        layer.__class__ = SHORT_CLASSES.get(type(layer), type(layer))
         if id(layer) not in taken and type(on_kernels(layer)) in KERNEL_CLASSES.values():
             yield path
 

@@ -74,11 +74,11 @@ def test_each_known_projection_runs_on_the_kernels(kind, tokens, kernels):
 
 @pytest.mark.parametrize("kind", ["lora with dropout", "fused lora", "dora", "inner norm"])
 def test_the_activation_between_single_layers_runs_on_the_kernels(kind, monkeypatch):
-    from blockforge.cpu import activation
+    from blockforge.cpu import steps
 
     block, x = BLOCKS[kind][0](), mx.random.normal((4, 32))
-    outputs, run = [], activation._run
-    monkeypatch.setattr(activation, "_run", lambda *a: (outputs.append(a[-1]), run(*a))[1])
+    outputs, run = [], steps._run
+    monkeypatch.setattr(steps, "_run", lambda *a: (outputs.append(a[-1]), run(*a))[1])
     found = results_and_gradients(block, x)
     assert outputs == [1, 1, 2]
     assert_close(found, in_plain_mlx(results_and_gradients, block, x))
@@ -86,7 +86,7 @@ def test_the_activation_between_single_layers_runs_on_the_kernels(kind, monkeypa
 
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16])
 def test_a_16_bit_activation_is_rounded_once(dtype):
-    from blockforge.cpu.activation import activate_differentiably
+    from blockforge.cpu.steps import activate_differentiably
 
     def with_gradients(function, *arrays):
         return mx.vjp(function, arrays[:2], arrays[2:])

@@ -7,7 +7,7 @@ from typing import Any
 
 from numba import types
 
-from blockforge.cpu.kernels import expressions
+from blockforge.cpu.kernels import expressions, pool
 from blockforge.cpu.kernels.compiler import WIDTH, WORDS, compiled
 from blockforge.cpu.kernels.expressions import Expression, gradient
 from blockforge.cpu.kernels.vectors import (
@@ -17,17 +17,17 @@ from blockforge.cpu.kernels.vectors import (
     INT,
     INTS,
     call_llvm,
+    from_bits,
     instruction,
     load_floats,
     narrowed,
     read,
-    scratch,
+    size_of,
     store_to,
     write,
-    write_integer,
 )
 
-TASK_FLOATS = 4096
+_TASK_FLOATS = 4096
 
 _EMITTERS: dict[str, Callable[..., Any]] = {
     "fadd": lambda b, x, y: b.fadd(x, y, flags=["contract"]),
@@ -38,6 +38,11 @@ _EMITTERS: dict[str, Callable[..., Any]] = {
     "if_less": lambda b, x, y, yes, no: b.select(b.fcmp_ordered("<", x, y), yes, no),
     "as_exponent": lambda b, x: b.bitcast(b.shl(b.bitcast(x, INTS), INTS(23)), FLOATS),
 }
+
+
+def elementwise_job(kernel: Any, size: int, *arguments: int) -> bytes:
+    """For `size` floats, in arrays that have room for whole vectors."""
+    return pool.job(kernel, -(-size // _TASK_FLOATS), size, *arguments)
 
 
 @cache
@@ -63,10 +68,8 @@ def scaled_sum_kernel() -> Any:
     """
 
     def scaled_sum(job: Any, task: int) -> None:
-        first, second, out, bits = job[1], job[2], job[3], scratch(WIDTH)
-        write_integer(bits, job[4])
-        scale = read(FLOAT32, bits, 0)
-        for index in range(task * TASK_FLOATS, min((task + 1) * TASK_FLOATS, job[0])):
+        first, second, out, scale = job[1], job[2], job[3], from_bits(job[4])
+        for index in range(task * _TASK_FLOATS, min((task + 1) * _TASK_FLOATS, job[0])):
             value = scale * read(FLOAT32, second, index)
             write(FLOAT32, out, index, value + read(FLOAT32, first, index) if first else value)
 
@@ -110,11 +113,11 @@ def _apply(b: Any, program: str, dtype: int, addresses: Any, offset: Any) -> Non
 
 
 def _kernel(arity: int, outputs: list[Any], dtype: int) -> Any:
-    program, size = _program(arity, outputs), 4 if dtype == FLOAT32 else 2
+    program, size = _program(arity, outputs), size_of(dtype)
 
     def elementwise(job: Any, task: int) -> None:
-        start = task * TASK_FLOATS
-        for index in range(start, min(start + TASK_FLOATS, job[0]), WIDTH):
+        start = task * _TASK_FLOATS
+        for index in range(start, min(start + _TASK_FLOATS, job[0]), WIDTH):
             _apply(program, dtype, job, size * index)
 
     return compiled(elementwise, (program, dtype))

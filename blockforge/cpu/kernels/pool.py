@@ -21,7 +21,8 @@ from blockforge.cpu.kernels.vectors import INT, instruction, load_from, read_int
 
 # A job is a kernel's address, the number of tasks, and the kernel's arguments.
 JOB_WORDS = 17
-# An address is stored as a buffer's number, from this bit up, and an offset. Other values have 0.
+# A recorded address is a buffer's number, from this bit up, and an offset. Real addresses and other
+# values have 0 there.
 BUFFER_SHIFT = 48
 
 # Byte offsets into the board that the threads share, on separate cache lines where they race.
@@ -123,6 +124,11 @@ class _Pool:
 
 _pool = _Pool()
 os.register_at_fork(after_in_child=lambda: _Pool.__init__(_pool))  # a child has no workers
+
+
+def job(kernel: Any, tasks: int, *arguments: int) -> bytes:
+    words = struct.pack(f"{len(arguments) + 2}q", kernel.address, tasks, *arguments)
+    return words.ljust(8 * JOB_WORDS, b"\0")
 
 
 def run(jobs: bytes, buffers: Sequence[int]) -> None:

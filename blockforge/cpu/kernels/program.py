@@ -4,8 +4,7 @@ A program names memory by buffer and offset, so it is recorded once and then run
 """
 
 import ctypes
-import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -14,8 +13,8 @@ import numpy as np
 from blockforge.cpu.kernels import pool
 from blockforge.cpu.kernels.compiler import WIDTH
 from blockforge.cpu.kernels.elementwise import (
-    TASK_FLOATS,
     backward_kernel,
+    elementwise_job,
     forward_kernel,
     scaled_sum_kernel,
 )
@@ -32,7 +31,7 @@ from blockforge.cpu.kernels.operands import (
 )
 from blockforge.cpu.kernels.pairs import pairing_kernel
 from blockforge.cpu.kernels.planes import Arrangement, arrange_kernel
-from blockforge.cpu.kernels.vectors import BFLOAT16, FLOAT32
+from blockforge.cpu.kernels.vectors import BFLOAT16, FLOAT32, to_bits
 from blockforge.cpu.kernels.weights import Format
 from blockforge.errors import BlockforgeError
 
@@ -105,10 +104,6 @@ class Program:
     def to_float32(self, x: Tokens) -> Tokens:
         return x  # tokens always are
 
-    def apply_to_floats(self, kernel: Any, size: int, arguments: Iterable[int]) -> None:
-        """An elementwise kernel, on arrays with room for `size` rounded up to whole vectors."""
-        self._add_job(kernel, -(-size // TASK_FLOATS), size, *arguments)
-
     def _linear(self, layer: Linear, x: Tokens) -> Tokens:
         weight, bias = layer.weight, layer.bias
         _require_same_width(x.width, weight.columns)
@@ -159,8 +154,7 @@ class Program:
     ) -> Tokens:
         _require_same_width(second.width, out.width)
         places = (first.address if first else 0, second.address, out.address)
-        bits = int(np.float32(scale).view(np.uint32))
-        self.apply_to_floats(scaled_sum_kernel(), out.size, (*places, bits))
+        self.jobs += elementwise_job(scaled_sum_kernel(), out.size, *places, to_bits(scale))
         return out
 
     def _allocate(self, rows: int, width: int, lanes: int) -> Tokens:
@@ -170,13 +164,12 @@ class Program:
         return tokens
 
     def _add_job(self, kernel: Any, tasks: int, *arguments: int) -> None:
-        job = struct.pack(f"{len(arguments) + 2}q", kernel.address, tasks, *arguments)
-        self.jobs += job.ljust(8 * pool.JOB_WORDS, b"\0")
+        self.jobs += pool.job(kernel, tasks, *arguments)
 
     def _apply(self, kernel: Any, *operands: Tokens) -> None:
         for tokens in operands:
             _require_same_width(operands[0].width, tokens.width)
-        self.apply_to_floats(kernel, operands[0].size, (one.address for one in operands))
+        self.jobs += elementwise_job(kernel, operands[0].size, *(one.address for one in operands))
 
     def _copy(self, direction: int, tokens: Tokens, matrix: MatrixView, first: int) -> None:
         _require_same_width(tokens.width, matrix.columns)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Sequence
 from inspect import signature
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
@@ -143,6 +144,10 @@ def prefetch(b: Any, address: Any, to_write: bool = False) -> None:
     call_llvm(b, "llvm.prefetch.p0", ir.VoidType(), pointer, I32(int(to_write)), I32(2), I32(1))
 
 
+def size_of(dtype: int) -> int:
+    return 4 if dtype == FLOAT32 else 2
+
+
 def stored_type(dtype: int) -> Any:
     return I16 if dtype == BFLOAT16 else ir.HalfType() if dtype == FLOAT16 and HAS_FLOAT16 else F32
 
@@ -174,7 +179,7 @@ def _for_each_dtype(b: Any, dtype: Any, base: Any, index: Any, emit: Any) -> Non
     # LLVM drops these tests where the dtype is a constant, and hoists them out of loops.
     for known in (FLOAT32, BFLOAT16, FLOAT16):
         with b.if_then(b.icmp_signed("==", dtype, dtype.type(known))):
-            emit(known, b.add(base, b.mul(index, index.type(4 if known == FLOAT32 else 2))))
+            emit(known, b.add(base, b.mul(index, index.type(size_of(known)))))
 
 
 @instruction(FLOAT, INT, INT, INT)
@@ -192,6 +197,16 @@ def read(b: Any, dtype: Any, base: Any, index: Any) -> Any:
 @instruction(types.void, INT, INT, INT, FLOAT)
 def write(b: Any, dtype: Any, base: Any, index: Any, value: Any) -> None:
     _for_each_dtype(b, dtype, base, index, lambda d, at: store_to(b, at, narrowed(b, value, d)))
+
+
+def to_bits(value: float) -> int:
+    """A float32 as a job's argument."""
+    return int(np.float32(value).view(np.uint32))
+
+
+@instruction(FLOAT, INT)
+def from_bits(b: Any, bits: Any) -> Any:
+    return b.bitcast(b.trunc(bits, I32), F32)
 
 
 @instruction(INT, INT)

@@ -14,7 +14,6 @@ from blockforge.cpu.kernels.compiler import HALF_WIDTH, WIDTH
 from blockforge.cpu.kernels.vectors import (
     BFLOAT16,
     F32,
-    FLOAT32,
     FLOATS,
     I8,
     I16,
@@ -29,6 +28,7 @@ from blockforge.cpu.kernels.vectors import (
     look_up,
     moved,
     prefetch,
+    size_of,
     spread,
 )
 
@@ -51,7 +51,7 @@ class Format(NamedTuple):
 
     @property
     def scale_bytes(self) -> int:
-        return 1 if self.mode != "affine" else 4 if self.dtype == FLOAT32 else 2
+        return 1 if self.mode != "affine" else size_of(self.dtype)
 
     @property
     def weight_bits(self) -> int:

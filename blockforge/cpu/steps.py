@@ -1,13 +1,15 @@
-"""An activation step by itself on the kernels, for a block that runs layer by layer."""
+"""Single steps on the kernels: the activation of a block that goes layer by layer, and a norm."""
 
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 from blockforge.backend import mx
+from blockforge.cpu.kernels import pool
 from blockforge.cpu.kernels.compiler import WIDTH
-from blockforge.cpu.kernels.elementwise import backward_kernel, forward_kernel
-from blockforge.cpu.kernels.program import Program, buffer
+from blockforge.cpu.kernels.elementwise import backward_kernel, elementwise_job, forward_kernel
+from blockforge.cpu.kernels.norm import rms_norm_kernel
+from blockforge.cpu.kernels.vectors import to_bits
 from blockforge.cpu.memory import DTYPES, addresses_of, allocate
 from blockforge.plain_mlx.derivatives import with_plain_derivatives
 
@@ -37,9 +39,19 @@ def activate_differentiably(step: Any, *arrays: mx.array) -> list[mx.array]:
     return with_plain_derivatives(forward, in_mlx, arrays, range(arity), backward, True)
 
 
+def rms_norm(x: mx.array, weight: mx.array, eps: float) -> mx.array | None:
+    """None if the kernel doesn't take these. MLX can't differentiate the result."""
+    fits = weight.ndim == 1 and x.shape[-1:] == weight.shape and x.size and weight.size % WIDTH == 0
+    if not fits or x.dtype != weight.dtype or x.dtype not in DTYPES:
+        return None
+    arrays = [x, weight, result := allocate(x.shape, x.dtype)]
+    kernel, rows = rms_norm_kernel(DTYPES[x.dtype]), x.size // weight.size
+    pool.run(pool.job(kernel, rows, *addresses_of(arrays), weight.size, to_bits(eps)), [])
+    return result
+
+
 def _run(kernel: Any, inputs: Sequence[mx.array], outputs: int) -> list[mx.array]:
     results = [allocate(inputs[0].shape, inputs[0].dtype) for _ in range(outputs)]
-    arrays, program = [*inputs, *results], Program()
-    program.apply_to_floats(kernel, inputs[0].size, map(buffer, range(len(arrays))))
-    program.run(addresses_of(arrays))
+    arrays = [*inputs, *results]
+    pool.run(elementwise_job(kernel, inputs[0].size, *addresses_of(arrays)), [])
     return results
