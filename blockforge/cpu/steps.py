@@ -46,7 +46,7 @@ def rms_norm(x: mx.array, weight: mx.array, eps: float) -> mx.array | None:
         return None
     arrays = [x, weight, result := allocate(x.shape, x.dtype)]
     kernel, rows = rms_norm_kernel(DTYPES[x.dtype]), x.size // weight.size
-    pool.run(pool.job(kernel, rows, *addresses_of(arrays), weight.size, to_bits(eps)), [])
+    pool.run(pool.new_job(kernel, rows, *addresses_of(arrays), weight.size, to_bits(eps)), [])
     return result
 
 

@@ -42,7 +42,7 @@ _EMITTERS: dict[str, Callable[..., Any]] = {
 
 def elementwise_job(kernel: Any, size: int, *arguments: int) -> bytes:
     """For `size` floats, in arrays that have room for whole vectors."""
-    return pool.job(kernel, -(-size // _TASK_FLOATS), size, *arguments)
+    return pool.new_job(kernel, -(-size // _TASK_FLOATS), size, *arguments)
 
 
 @cache

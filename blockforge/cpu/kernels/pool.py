@@ -26,8 +26,10 @@ JOB_WORDS = 17
 BUFFER_SHIFT = 48
 
 # Byte offsets into the board that the threads share, on separate cache lines where they race.
-_UNCLAIMED, _UNFINISHED, _SLEEPERS, _SEMAPHORE, _JOB, _BOARD_SIZE = 0, 128, 256, 384, 512, 1024
-_YIELDS_BEFORE_SLEEP = 1000
+_UNCLAIMED, _UNFINISHED, _SLEEPERS, _IN_PROGRAM, _SEMAPHORE, _JOB = 0, 128, 256, 264, 384, 512
+_BOARD_SIZE = 1024
+# How often an idle thread yields before it sleeps. Between programs, MLX's thread needs the core.
+_YIELDS_IN_PROGRAM, _YIELDS_BETWEEN = 1000, 100
 
 _yield = types.ExternalFunction("sched_yield", types.int32())
 _sleep = types.ExternalFunction("usleep", types.int32(INT))
@@ -60,6 +62,7 @@ def _do_task(b: Any, job: Any, task: Any) -> None:
 def _take_part(board: int, program: int, jobs: int, buffers: int) -> None:
     """The caller posts each job of `program` and helps to do it. A worker has none, and loops."""
     job = board + _JOB
+    _add(board + _IN_PROGRAM, 1 if program else 0)
     for number in range(max(jobs, 1)):
         if program:
             for word in range(JOB_WORDS):
@@ -84,7 +87,7 @@ def _take_part(board: int, program: int, jobs: int, buffers: int) -> None:
                 _do_task(job, read_integer(job + 8) - left)
                 _add(board + _UNFINISHED, -1)
                 idle = 0
-            elif idle < _YIELDS_BEFORE_SLEEP:
+            elif idle < (_YIELDS_IN_PROGRAM if _peek(board + _IN_PROGRAM) else _YIELDS_BETWEEN):
                 idle += 1
                 _yield()
             elif program:
@@ -94,6 +97,7 @@ def _take_part(board: int, program: int, jobs: int, buffers: int) -> None:
                 while _wait(board + _SEMAPHORE):  # a signal woke it
                     pass
                 idle = 0
+    _add(board + _IN_PROGRAM, -1)
 
 
 @cache
@@ -126,7 +130,7 @@ _pool = _Pool()
 os.register_at_fork(after_in_child=lambda: _Pool.__init__(_pool))  # a child has no workers
 
 
-def job(kernel: Any, tasks: int, *arguments: int) -> bytes:
+def new_job(kernel: Any, tasks: int, *arguments: int) -> bytes:
     words = struct.pack(f"{len(arguments) + 2}q", kernel.address, tasks, *arguments)
     return words.ljust(8 * JOB_WORDS, b"\0")
 

@@ -164,7 +164,7 @@ class Program:
         return tokens
 
     def _add_job(self, kernel: Any, tasks: int, *arguments: int) -> None:
-        self.jobs += pool.job(kernel, tasks, *arguments)
+        self.jobs += pool.new_job(kernel, tasks, *arguments)
 
     def _apply(self, kernel: Any, *operands: Tokens) -> None:
         for tokens in operands:
