@@ -22,9 +22,9 @@ class ShortRoPE(nn.RoPE):
     """The same products and sums as MLX's, with sines and cosines that all layers share."""
 
     def __call__(self, x: mx.array, offset: Any = 0) -> Any:
-        # Its own frequencies would be an array of the module.
-        is_usual = not self.traditional and x.shape[-1:] == (self.dims,) and not self.keys()
-        if not (is_usual and type(offset) is int and x.ndim > 2 and is_plain_inference()):
+        is_usual = not (self.traditional or self.dims % 2 or self.keys())  # keys: own frequencies
+        fits = x.ndim > 2 and x.shape[-1] == self.dims and type(offset) is int
+        if not (is_usual and fits and is_plain_inference()):
             return super().__call__(x, offset)
         cosines, sines = _factors(x.shape, x.dtype, self.base, self.scale, offset)
         first, second = mx.split(x, 2, -1)

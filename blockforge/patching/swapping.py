@@ -61,8 +61,9 @@ def patch(model: nn.Module, linears: bool = False) -> PatchReport:
 
     Args:
         model: Any MLX module that holds FFNs.
-        linears: Whether its other linear layers and its output head run on the CPU kernels too.
-            They stay the same layers. Without the kernels, as on a Mac, this changes nothing.
+        linears: Whether its other linear layers and its output head run on the CPU kernels too,
+            and its RMS norms and RoPE in fewer steps. They stay the same layers. Without the
+            kernels, as on a Mac, this changes nothing.
 
     Returns:
         A report whose `swapped` says what each new block computes, and `left` why others stayed.
@@ -101,7 +102,7 @@ def patch(model: nn.Module, linears: bool = False) -> PatchReport:
 
 
 def _put_on_kernels(model: nn.Module) -> Iterator[str]:
-    """Switch the layers outside our blocks, and give their paths."""
+    """Switch the layers outside our blocks, and give the paths of the linear ones."""
     ours = (module for module in model.modules() if isinstance(module, FFN | Block))
     taken = {id(layer) for block in ours for layer in block.modules()}
     for path, layer in reversed(model.named_modules()):
