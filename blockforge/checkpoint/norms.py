@@ -10,7 +10,7 @@ from blockforge.checkpoint.model import OpenModel
 from blockforge.errors import BlockforgeError, listed, shown
 from blockforge.families.catalog import all_families
 from blockforge.families.expressions import as_list
-from blockforge.families.layers import namings_of, variants_of
+from blockforge.families.layers import entries_of, namings_of
 from blockforge.layouts.location import Location, has_norms, is_norm
 from blockforge.layouts.names import TensorNames, joined, parent_of, start_of
 from blockforge.spec import ResidualSpec, Spec
@@ -45,9 +45,10 @@ def known_layer_names(placement: str) -> list[LayerNames]:
             entry.get("layer_scale") or "",
         )
         for family in families
-        for variant in variants_of(family)
-        if variant.get("residual") and variant["residual"].get("placement", "pre") == placement
-        for entry in namings_of(variant)
+        for conditioned in entries_of(family)
+        if conditioned.get("residual")
+        and conditioned["residual"].get("placement", "pre") == placement
+        for entry in namings_of(conditioned)
         for root in ["", *(entry.get("roots") or ())]
         for path, module in product(as_list(entry["block"]), as_list(entry["module"]))
     )

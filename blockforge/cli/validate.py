@@ -127,7 +127,7 @@ def _checkpoint_check(args: Namespace) -> CheckpointCheck:
         return lambda specs: {}
     from blockforge.checkpoint.model import OpenModel
     from blockforge.checkpoint.validation import checkpoint_problems
-    from blockforge.formats.adapters.merging import NoFFNChangedWarning
+    from blockforge.formats.adapters.adapted import NoFFNChangedWarning
     from blockforge.formats.opening import open_tensors
 
     model = OpenModel(open_tensors(args.checkpoint, args.adapter))

@@ -260,7 +260,7 @@ def namings_of(entry: Family) -> list[Family]:
     return [entry, *(merged(entry, names) for names in entry.get("other_names") or ())]
 
 
-def variants_of(family: Family) -> Iterator[Family]:
+def entries_of(family: Family) -> Iterator[Family]:
     """The entry of a family under each of its stacks and conditions, whatever the config."""
     for stack in stacks_in(family).values() or [{}]:
         entry = merged(family, stack)

@@ -1,7 +1,7 @@
 """From what a user names to its tensors, decoded and with any adapter merged."""
 
+from blockforge.formats.adapters.adapted import Adapted
 from blockforge.formats.adapters.choosing import choose_adapter, named_base
-from blockforge.formats.adapters.merging import Adapted
 from blockforge.formats.gguf.files import is_gguf
 from blockforge.formats.quantized.decoding import Decoded
 from blockforge.sources.checkpoint import Checkpoint
