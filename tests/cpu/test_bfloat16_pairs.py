@@ -74,7 +74,7 @@ def test_nan_stays_in_its_token():
     assert mx.isnan(block(x)).any(axis=1).tolist() == [token == 3 for token in range(20)]
 
 
-WIDE, QUANTIZED = GATED | {"inner_dim": 610}, GATED | {"quantization": {}}
+WIDE, QUANTIZED = GATED | {"inner_dim": 610}, GATED | {"inner_dim": 384, "quantization": {}}
 
 
 @pytest.mark.parametrize(("spec", "tokens"), [(WIDE, 3), (WIDE, 40), (QUANTIZED, 40), (MOE, 40)])

@@ -41,6 +41,19 @@ def test_gradients(kind, tokens, kernels):
     assert set(kernels.backward) == set(kernels.forward) != set()
 
 
+@pytest.mark.parametrize(
+    "quantization",
+    [{}, {"bits": 8, "group_size": 128}, {"bits": 3}, {"mode": "mxfp4"}, {"mode": "nvfp4"}],
+    ids=str,
+)
+@pytest.mark.parametrize("tokens", [1, 20])
+def test_gradients_through_quantized_layers_of_many_groups_and_tasks(quantization, tokens):
+    """A task's share of a transposed row can begin within a group."""
+    block = bf.build(GATED, dim=384, inner_dim=384, quantization=quantization)
+    x = mx.random.normal((tokens, 384))
+    assert_same_as_plain_mlx(lambda: mx.grad(lambda x: mx.sin(block(x)).sum())(x))
+
+
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16])
 def test_16_bit_gradients_are_rounded_once(dtype):
     block = bf.build(GATED, dim=32, dtype=dtype)

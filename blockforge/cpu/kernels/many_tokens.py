@@ -87,15 +87,18 @@ def _unpack(
     b: Any, text: str, tiling_text: str, to: Any, arrays: Any, at: Any, runs: Any, row: Any
 ) -> None:
     """Runs of weights in a stored row. Transposed pairs take the next row's too, `row` further."""
-    first, tiling = Stored.of(text, arrays).after(b, at, 1), Tiling(*json.loads(tiling_text))
-    run, next_row = tiling.run(first.format), first.after(b, row, 1)
+    matrix, tiling = Stored.of(text, arrays), Tiling(*json.loads(tiling_text))
+    first, run = matrix.after(b, at, 1), tiling.run(matrix.format)
     vector_bytes = WIDTH * (2 if tiling.in_pairs and not tiling.transposed else 4)
 
     def unpack_run(index: Any, _: list[Any]) -> list[Any]:
-        stored = first.after(b, index, run)
+        if tiling.transposed:  # `first` may lie within a group, so count from the matrix's start
+            stored = matrix.after(b, b.add(at, b.mul(index, index.type(run))), 1)
+        else:
+            stored = first.after(b, index, run)
         vectors = [stored.in_order(b, skipped) for skipped in range(0, run, WIDTH)]
         if tiling.in_pairs and tiling.transposed:
-            vectors = [paired(b, vectors[0], next_row.after(b, index, run).in_order(b))]
+            vectors = [paired(b, vectors[0], stored.after(b, row, 1).in_order(b))]
         elif tiling.in_pairs and stored.format == Format(BFLOAT16):
             vectors = [load_from(b, stored.weight, ir.VectorType(I16, WIDTH))]
         elif tiling.in_pairs:

@@ -87,7 +87,10 @@ class Stored(NamedTuple):
         return cls(Format(*json.loads(format_as_json)), *arrays)
 
     def after(self, b: Any, count: Any, unit: int) -> Self:
-        """The place `count * unit` weights on. With a large unit, a loop needs no divisions."""
+        """The place `count * unit` weights on. With a large unit, a loop needs no divisions.
+
+        From within a group, it finds the right scale only after whole groups, or in the same one.
+        """
         format = self.format
 
         def of_every(weights: int, size: int) -> Any:
