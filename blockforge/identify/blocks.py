@@ -9,12 +9,13 @@ from blockforge.errors import BlockforgeError
 from blockforge.factory import build
 from blockforge.identify.identifying import Identified
 from blockforge.identify.mlx_subject import as_expert_linear, is_switch_layer
+from blockforge.layouts.catalog import all_layouts
 from blockforge.layouts.names import parent_of
 from blockforge.layouts.stored_tensor import StoredTensor
 from blockforge.nn.block import Block
 from blockforge.nn.layers import packing_of, without_adapter
 from blockforge.sources.arranging import from_stored
-from blockforge.spec import Packing
+from blockforge.spec import DenseSpec, Packing
 
 
 def block_of(identified: Identified, module: Any) -> Block:
@@ -36,7 +37,36 @@ def block_of(identified: Identified, module: Any) -> Block:
     block = build(identified.spec.with_packings(packings))
     block.update(tree_unflatten(weights))
     block.eval()
+    if not isinstance(module, nn.Module):
+        _keep_result_in_float32(block, identified)
     return block
+
+
+def _keep_result_in_float32(block: Block, identified: Identified) -> None:
+    """Where a PyTorch module does so already, or would overflow float16 as T5's FFN does."""
+    spec = block.requested_spec
+    if not isinstance(spec.ffn_spec, DenseSpec):
+        return
+    first, *_, last = (block.projection(path) for path in spec.projections())
+    if last["weight"].dtype == mx.float32 != first["weight"].dtype:
+        block.redeclare(spec.replace_in_ffn(out_dtype="float32"))
+    elif _is_named_as_overflowing(identified.without_norms()):
+        block.redeclare(spec.replace_in_ffn(overflows_float16=True))
+        if first["weight"].dtype == mx.float16:
+            last.set_dtype(mx.float32)
+
+
+def _is_named_as_overflowing(ffn: Identified) -> bool:
+    """Only names can tell, so the table of layouts decides, as it does for a checkpoint."""
+    return any(
+        all(
+            (usual := layout.stored_tensor(ffn.spec, key))
+            and f".{ffn.tensors[key].names[0]}".endswith(f".{usual.names[0]}")
+            for key in (f"{path}.weight" for path in ffn.spec.projections())
+        )
+        for layout in all_layouts().values()
+        if layout.overflows_float16 and layout.is_chosen_by_names(ffn.spec)
+    )
 
 
 def _mlx_arrays(

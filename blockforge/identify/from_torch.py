@@ -15,7 +15,7 @@ from blockforge.nn import routing
 from blockforge.nn.block import Block
 from blockforge.nn.finite import is_finite
 from blockforge.plain_mlx.random_state import current_key, rewind_to
-from blockforge.spec import DenseSpec, MoESpec
+from blockforge.spec import MoESpec
 
 _SIZES = np.geomspace(1e-4, 1e4, 9).repeat(2)[:, None]
 _NUDGES = 2  # inputs that are one rounding away, which show how much rounding alone changes
@@ -42,30 +42,21 @@ def from_torch(module: Any) -> Block:
     """
     if not is_torch_module(module):
         raise BlockforgeError(f"from_torch() takes a PyTorch module, not {type(module).__name__}")
-    from blockforge.identify.torch_subject import TorchSubject
+    from blockforge.identify.torch_subject import TorchSubject, uncompiled
 
     key = current_key()
     try:
         identified = identify(TorchSubject(module))
         # Before the block is made, so that it and the module's float32 copy are never both held.
         x, results = _run_module(module, identified.spec.require_dim())
-        block = _with_out_dtype(block_of(identified, module))
+        block = block_of(identified, module)
         with mx.stream(mx.cpu):  # a GPU may round float32 products to TF32
             _prove(block, x, results)
     except NotExpressible as reason:
-        raise NotExpressible(f"no spec expresses this {type(module).__name__}: {reason}") from None
+        name = type(uncompiled(module)).__name__
+        raise NotExpressible(f"no spec expresses this {name}: {reason}") from None
     finally:
         rewind_to(key)  # building a block draws weights, which are then replaced
-    return block
-
-
-def _with_out_dtype(block: Block) -> Block:
-    """transformers keeps T5's last projection in float32 beside 16-bit ones, and so must we."""
-    spec = block.requested_spec
-    if isinstance(spec.ffn_spec, DenseSpec):
-        first, *_, last = (block.projection(path)["weight"].dtype for path in spec.projections())
-        if last == mx.float32 != first:
-            block.redeclare(spec.replace_in_ffn(out_dtype="float32"))
     return block
 
 

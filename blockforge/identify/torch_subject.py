@@ -9,7 +9,7 @@ import mmap
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from math import prod
 from typing import Any
@@ -77,15 +77,30 @@ def weights_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     return {name: tensor for name, tensor in found.items() if tensor.is_floating_point()}
 
 
+def uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    """The module inside a wrapper from `torch.compile`. Any other is as it is."""
+    dynamo = sys.modules.get("torch._dynamo")  # it takes seconds to import
+    return module._orig_mod if dynamo and isinstance(module, dynamo.OptimizedModule) else module
+
+
+def _eagerly() -> AbstractContextManager[Any]:
+    """Meanwhile, compiled code runs as it is written. PyTorch would compile our stand-ins too."""
+    is_in_use = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_in_use else nullcontext()
+
+
 def twin_of(module: torch.nn.Module, weights: Mapping[str, torch.Tensor]) -> torch.nn.Module:
     """A copy in eval mode with these weights, which can run without changing the module."""
     twin = object.__new__(type(module))  # `copy` refuses a module with a parametrized weight
-    twin.__dict__ = {name: _own_copy(value) for name, value in vars(module).items()}
-    twin._buffers |= {k: _own_copy(v) for k, v in module._buffers.items() if k not in weights}
-    twin.training = False
+    # Through `vars`, since a wrapper from `torch.compile` passes assignments on to its module.
+    vars(twin).update({name: _own_copy(value) for name, value in vars(module).items()})
+    vars(twin).update(training=False, _compiled_call_impl=None)  # which would run the original
+    twin._buffers.update({k: _own_copy(v) for k, v in module._buffers.items() if k not in weights})
     for name, child in module._modules.items():
         inside = {k[len(name) + 1 :]: v for k, v in weights.items() if k.startswith(f"{name}.")}
         twin._modules[name] = None if child is None else twin_of(child, inside)
+    if (inner := uncompiled(twin)) is not twin:
+        vars(twin)["forward"] = inner.__call__
     set_weights(twin, {name: tensor for name, tensor in weights.items() if "." not in name})
     return twin
 
@@ -113,7 +128,12 @@ def set_weights(module: torch.nn.Module, weights: Mapping[str, torch.Tensor]) ->
 def result_of(module: torch.nn.Module, x: torch.Tensor) -> torch.Tensor:
     """The module's result for x. Of several, such as a router's logits too, the first."""
     try:
-        with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.random.fork_rng([]):
+        with (
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False),
+            torch.random.fork_rng([]),
+            _eagerly(),
+        ):
             result = module(x.clone())  # it may work in place
     except NotExpressible:
         raise
@@ -139,10 +159,10 @@ class TorchSubject:
 
     @torch.inference_mode(False)
     def __init__(self, module: torch.nn.Module) -> None:
-        weights = weights_of(module)
-        if type(module).forward is torch.nn.Module.forward:
+        weights, written = weights_of(module), uncompiled(module)
+        if type(written).forward is torch.nn.Module.forward:
             raise NeedsMoreInputs("it only holds layers, which the model calls itself")
-        if more := required_arguments(module.forward)[1:]:
+        if more := required_arguments(written.forward)[1:]:
             raise NeedsMoreInputs(f"it takes more arguments: {', '.join(more)}")
         if len({id(tensor) for tensor in weights.values()}) < len(weights):
             raise NotExpressible("it uses one weight in two places")
@@ -346,7 +366,7 @@ class TorchModel:
             result = to_torch(stand_in(matrix, x, to_mlx(flat[:rows])))
             return result[torch.arange(len(flat)) % rows].reshape(*x.shape[:-1], matrix.outputs)
 
-        with ExitStack() as undo, torch.no_grad(), torch.random.fork_rng([]):
+        with ExitStack() as undo, torch.no_grad(), torch.random.fork_rng([]), _eagerly():
             filler = torch.linspace(0.3, 0.7, 2**20, dtype=torch.float32, device="cpu")
             for path, module in self.root.named_modules():
                 for place in (module._parameters, module._buffers, vars(module)):
@@ -357,7 +377,7 @@ class TorchModel:
                         for name, one in place.items()
                         if one is not None
                     }
-                module.training = False
+                vars(module)["training"] = False  # as in `twin_of`
                 if path in self.layers:
                     vars(module)["forward"] = partial(forward, self.layers[path])
             yield

@@ -1,11 +1,13 @@
 """`load_blocks` on a PyTorch model."""
 
 import mlx.core as mx
+import mlx.nn
 import pytest
 import torch
 from checkpoint.support import bits
 from families.upstream import Seen, assert_computes, layers_in, observe_ffn, tiny_config, tiny_model
 from torch import nn
+from transformers import T5Config, T5EncoderModel
 
 import blockforge as bf
 from blockforge.identify import finding
@@ -130,3 +132,102 @@ def test_a_weight_on_the_meta_device_is_not_taken_for_zero(step):
         model = nn.ModuleList([InlineWith(step), InlineWith(lambda _, h: h.relu())])
     blocks = bf.load_blocks(model)
     assert list(blocks) == ["1"] and list(blocks.left) == ["0"]
+
+
+T5_FFN = "encoder.block.0.layer.1.DenseReluDense"
+
+
+@pytest.mark.parametrize("kind", ["relu", "gated-gelu"])
+@pytest.mark.parametrize("held_in", ["float32", "float16", "float16 but for wo"])
+def test_t5_does_not_overflow_float16_by_any_route(kind, held_in, tmp_path):
+    sizes = {"d_model": 16, "d_ff": 32, "d_kv": 8, "num_heads": 2, "num_layers": 1}
+    model = T5EncoderModel(T5Config(**sizes, vocab_size=8, feed_forward_proj=kind)).eval()
+    ffn, x = model.get_submodule(T5_FFN), torch.randn(4, 16).half()
+    for name, weight in ffn.named_parameters():
+        weight.data = (weight.data * (1e4 if name == "wo.weight" else 30)).half().float()
+    expected = ffn(x.float()).detach().numpy()
+    assert abs(expected).max() > 2**16
+    if held_in != "float32":
+        model.half()
+    if held_in == "float16 but for wo":  # as `from_pretrained` leaves it
+        ffn.wo.float()
+    model.save_pretrained(tmp_path)
+    stored = bf.load_blocks(tmp_path, dtype="float16")[T5_FFN]
+    blocks = [bf.from_torch(ffn), bf.load_blocks(model)[T5_FFN]]
+    blocks.append(bf.from_torch(model.encoder.block[0].layer[1]).ffn)
+    for block in blocks:
+        assert block.spec == bf.load_blocks(tmp_path)[T5_FFN].spec
+        block.set_dtype(mx.float16)
+    for block in [*blocks, bf.load_blocks(model, dtype="float16")[T5_FFN]]:
+        assert block.spec == stored.spec and bits(block) == bits(stored)
+        y = block(mx.array(x.numpy()))
+        assert mx.abs(y - mx.array(expected)).max() < 2e-3 * abs(expected).max()
+
+
+@pytest.mark.parametrize("dtype", [None, "float16"])
+def test_a_last_projection_in_float32_stays_so(dtype):
+    module = mlp(nn.ReLU())
+    module[0].half()
+    block, expected = bf.load_blocks(module, dtype=dtype)[""], bf.from_torch(module)
+    assert block.spec.out_dtype == "float32"
+    assert block.spec == expected.spec and bits(block) == bits(expected)
+
+
+def test_other_ffns_stay_in_float16():
+    assert not bf.load_blocks(mlp(nn.ReLU()), dtype="float16")[""].spec.has_float32_result
+
+
+def never(graph, inputs):
+    raise AssertionError("reading a module must compile nothing")
+
+
+def wrapped(module):
+    return torch.compile(module, backend=never)
+
+
+def in_place(module):
+    module.compile(backend=never)
+    return module
+
+
+@pytest.mark.parametrize("compiled", [wrapped, in_place])
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_compiled_module_is_read_as_it_is_written_and_left_as_it_was(compiled, is_inside):
+    module = Scaled(1)
+    module.register_buffer("mask", torch.ones(2, dtype=torch.bool))
+    expected, outer = bf.from_torch(module), compiled(module)
+    block = bf.from_torch(nn.Sequential(outer) if is_inside else outer)
+    assert block.spec == expected.spec and bits(block) == bits(expected)
+    assert module.training and "mask" in module.state_dict()
+
+
+def test_a_compiled_module_is_refused_for_its_own_reason():
+    with pytest.raises(bf.BlockforgeError, match="this InlineWith: it takes more arguments: mask"):
+        bf.from_torch(wrapped(InlineWith(None)))
+    hooked = wrapped(Scaled(1))
+    hooked.register_forward_hook(lambda module, inputs, y: 2 * y)
+    with pytest.raises(bf.BlockforgeError, match="changes the result of its last layer"):
+        bf.from_torch(hooked)
+
+
+@pytest.mark.parametrize("compiled", [wrapped, in_place])
+@pytest.mark.parametrize("part", ["model", "layers"])
+@pytest.mark.parametrize("family", ["llama", "opt"])
+def test_a_compiled_model_is_loaded_and_audited(family, part, compiled):
+    model = tiny_model(tiny_config(family)).train()
+    expected = dict(bf.load_blocks(model))
+    if part == "model":
+        model = compiled(model)
+    else:
+        layers = getattr(model.model, "decoder", model.model).layers
+        for number, layer in enumerate(layers):
+            layers[number] = compiled(layer)
+    blocks = bf.load_blocks(model)
+    assert [path.replace("._orig_mod", "").removeprefix("_orig_mod.") for path in blocks] == list(
+        expected
+    )
+    assert list(map(bits, blocks.values())) == list(map(bits, expected.values()))
+    port = mlx.nn.Sequential(*expected.values())
+    report = bf.audit(port, model, run_upstream=lambda: model(torch.ones(1, 4, dtype=torch.long)))
+    assert report and len(report.rows) == 2
+    assert all(module.training for module in model.modules())
