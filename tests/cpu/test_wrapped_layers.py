@@ -13,6 +13,7 @@ from mlx_lm.tuner.lora import LoRALinear, LoRASwitchLinear
 from nn.support import GATED, assert_close
 
 import blockforge as bf
+from blockforge.cpu import choice
 from blockforge.plain_mlx import parts
 from blockforge.plain_mlx.copies import with_parameters
 
@@ -80,8 +81,36 @@ def test_the_activation_between_single_layers_runs_on_the_kernels(kind, monkeypa
     outputs, run = [], steps._run
     monkeypatch.setattr(steps, "_run", lambda *a: (outputs.append(a[-1]), run(*a))[1])
     found = results_and_gradients(block, x)
+    bf.uses_kernels(block, x)  # a dry run adds none
     assert outputs == [1, 1, 2]
     assert_close(found, in_plain_mlx(results_and_gradients, block, x))
+
+
+def test_activations_that_are_left_to_mlx(monkeypatch):
+    def is_taken(*arrays, block=None):
+        return callable(choice.activation_call((block or gated()).activation_step, arrays))
+
+    x = mx.ones((2, 32))
+    assert is_taken(x, x)
+    assert not is_taken(x, x[:1]) and not is_taken(x, x.astype(mx.bfloat16))
+    assert not is_taken(*[x.astype(mx.float64)] * 2)
+    assert not is_taken(*[x[:, :31]] * 2)  # the last vector would reach past the arrays' ends
+    assert not is_taken(x, block=BLOCKS["callable"][0]())
+    monkeypatch.setattr(choice, "FEWEST_ACTIVATIONS", x.size + 1)
+    assert not is_taken(x, x)
+
+
+def test_an_activation_takes_cotangents_from_vmap():
+    from blockforge.cpu.steps import activate_differentiably
+
+    step, arrays = gated().activation_step, list(mx.random.normal((2, 4, 32)))
+    cotangents = mx.random.normal((3, 4, 32))
+
+    def gradients(function):
+        return mx.vmap(lambda cotangent: mx.vjp(function, arrays, [cotangent])[1])(cotangents)
+
+    found = gradients(lambda *a: activate_differentiably(step, *a))
+    assert_close(found, gradients(lambda *a: step(mx, *a)))
 
 
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16])

@@ -6,10 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 import mlx.core as mx
 import mlx.nn as nn
 import pytest
+from cpu.support import in_plain_mlx
 from cpu.watch import watched_kernels
 from nn.support import assert_close
 
 import blockforge as bf
+from blockforge.patching import short_steps
 
 DTYPES = [mx.float32, mx.bfloat16, mx.float16]
 
@@ -43,6 +45,8 @@ def test_a_norm_runs_on_the_kernels(dtype, shape, monkeypatch):
     monkeypatch.delattr(mx.fast, "rms_norm")
     assert ours(x).dtype == dtype
     assert_close(ours(x), expected, max(1e-6, mx.finfo(dtype).eps))
+    # 16 bits are rounded where MLX rounds them. Float32 sums can tip a value that lies halfway.
+    assert dtype == mx.float32 or (ours(x) == expected).mean() > 0.97
 
 
 @pytest.mark.parametrize(
@@ -53,6 +57,16 @@ def test_other_norms_are_left_to_mlx(width, rows, dtype):
     assert ours(x).dtype == mx.float32 and mx.array_equal(ours(x), plain(x))
     with pytest.raises(ValueError, match="rms_norm"):
         ours(mx.ones((2, 64)))
+
+
+def test_a_float64_norm_is_left_to_mlx():
+    (ours, plain), x = norms(32, mx.float64), mx.random.normal((3, 32)).astype(mx.float64)
+    assert mx.array_equal(ours(x), plain(x))
+
+
+def test_a_rope_without_a_batch_axis_is_mlxs_error():
+    with pytest.raises(ValueError, match="at least 3 dimensions"):
+        patched_and_plain(nn.RoPE(8))[0](mx.ones((5, 8)))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -82,17 +96,18 @@ def test_other_ropes_are_left_to_mlx(settings, offset):
     assert mx.array_equal(ours(x, offset), plain(x, offset))
 
 
-def test_transforms_see_mlxs_own_steps():
+def test_transforms_see_mlxs_own_steps(monkeypatch):
     def results(layer):
         slope = mx.grad(lambda x: mx.sin(layer(x)).sum())
         return [slope(x), mx.vmap(layer)(x), mx.compile(layer)(x)]
 
     x = mx.random.normal((2, 3, 5, 32))
+    monkeypatch.delattr(short_steps, "_factors")  # a shapeless trace would keep their length
     for ours, plain in (norms(32), patched_and_plain(nn.RoPE(32))):
         assert_close(results(ours), results(plain))
 
 
-def test_a_norm_stays_lazy_in_a_dry_run_and_in_a_worker_thread(monkeypatch):
+def test_a_norm_stays_lazy_in_a_dry_run_in_a_worker_thread_and_without_the_kernels(monkeypatch):
     """The thread can't see whether its caller is inside `mx.grad`."""
     from blockforge.cpu.kernels import pool
 
@@ -101,3 +116,4 @@ def test_a_norm_stays_lazy_in_a_dry_run_and_in_a_worker_thread(monkeypatch):
     assert not bf.uses_kernels(layer, x)
     with ThreadPoolExecutor(1) as threads:
         assert threads.submit(lambda: layer(x).shape).result() == x.shape
+    assert in_plain_mlx(layer, x).shape == x.shape
