@@ -45,10 +45,9 @@ def known_layer_names(placement: str) -> list[LayerNames]:
             entry.get("layer_scale") or "",
         )
         for family in families
-        for conditioned in entries_of(family)
-        if conditioned.get("residual")
-        and conditioned["residual"].get("placement", "pre") == placement
-        for entry in namings_of(conditioned)
+        for case in entries_of(family)
+        if case.get("residual") and case["residual"].get("placement", "pre") == placement
+        for entry in namings_of(case)
         for root in ["", *(entry.get("roots") or ())]
         for path, module in product(as_list(entry["block"]), as_list(entry["module"]))
     )
