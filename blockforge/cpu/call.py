@@ -83,7 +83,7 @@ def _misfit(
             floats["scales"] = groups
         elif not HAS_FLOAT16:
             return f"the kernels read {mode} through float16, which this CPU lacks"
-        if inputs % WIDTH or group_size.bit_count() != 1:
+        if inputs % WIDTH or group_size not in ((32, 64, 128) if mode == "affine" else (16, 32)):
             return f"the kernels don't read {inputs} weights in groups of {group_size}"
     for needed in (signature.dtype, *(arrays[name][1] for name in floats if name in arrays)):
         if needed not in DTYPES:
