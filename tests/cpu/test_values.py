@@ -14,7 +14,7 @@ import blockforge as bf
 
 DTYPES = [mx.float32, mx.bfloat16, mx.float16]
 # Around the edges of a vector, a tile, a block of weights and a chunk of tokens.
-WIDTHS = st.sampled_from([1, 2, 5, 6, 7, 15, 16, 17, 33, 95, 96, 97, 255, 256, 257, 511, 512, 531])
+WIDTHS = st.sampled_from([1, 2, 5, 6, 7, 15, 16, 17, 33, 95, 96, 97, 255, 256, 257, 512, 531, 1061])
 TOKENS = st.sampled_from([0, 1, 2, 3, 4, 5, 8, 11, 12, 13, 15, 16, 17, 33, 257, 530])
 VIEWS = {
     "whole": lambda x: x,

@@ -41,7 +41,6 @@ from blockforge.cpu.kernels.vectors import (
 from blockforge.cpu.kernels.weights import ARRAYS, Format, Stored
 
 LARGEST_TILE = 12
-TASK_OUTPUTS = 96  # at most
 _FETCH_BYTES = 128  # at a time
 _TILES_AHEAD = 2
 _UNROLLED = 4  # units in a step, which spreads the loop's own work thin
@@ -61,11 +60,11 @@ class Tiling(NamedTuple):
 
     @property
     def block(self) -> tuple[int, int]:
-        """The outputs and units that are unpacked at a time, for all the tokens.
+        """The most outputs and units that are unpacked at a time, for all the tokens.
 
-        One tile's stay in the first cache. But a tile is too narrow a part of a transposed row.
+        One tile's stay close to the core. But a transposed row has to be read in whole vectors.
         """
-        return (TASK_OUTPUTS, 256) if self.transposed else (self.tile, 512)
+        return (96, 256) if self.transposed else (self.tile, 1024)
 
     @property
     def pitch(self) -> int:
@@ -179,7 +178,7 @@ def panel_kernel(format: Format, tiling: Tiling) -> Any:
     (lanes, in_pairs, transposed), tile, pitch = tiling, tiling.tile, tiling.pitch
     per_unit, unit_dtype = (2, BFLOAT16) if in_pairs else (1, FLOAT32)
     dtype, run, is_float = format.dtype, tiling.run(format), not format.bits
-    band, block_depth = tiling.block[0], tiling.block[1] * per_unit
+    band, most_depth = tiling.block[0], tiling.block[1] * per_unit
     block_units = pitch * tiling.block[transposed]
     across = per_unit if transposed else 1  # the stored rows that a unit takes
 
@@ -189,6 +188,8 @@ def panel_kernel(format: Format, tiling: Tiling) -> Any:
         bias, bias_dtype, per_task = job[10], job[11], job[12]
         block, first = scratch(block_units), task * per_task
         stop, panels = min(first + per_task, outputs), (tokens + lanes - 1) // lanes
+        # Every tile reads this much of all the tokens, which should stay in the second cache.
+        block_depth = most_depth if transposed or tokens <= 128 else most_depth // 2
         for k0 in range(0, depth, block_depth):
             deep = min(block_depth, depth - k0)
             for n0 in range(first, stop, band):

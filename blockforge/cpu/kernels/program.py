@@ -19,7 +19,7 @@ from blockforge.cpu.kernels.elementwise import (
     scaled_sum_kernel,
 )
 from blockforge.cpu.kernels.few_tokens import DotTile, dot_kernel, transposed_kernel
-from blockforge.cpu.kernels.many_tokens import TASK_OUTPUTS, Tiling, panel_kernel
+from blockforge.cpu.kernels.many_tokens import Tiling, panel_kernel
 from blockforge.cpu.kernels.operands import (
     ADD,
     READ,
@@ -35,7 +35,8 @@ from blockforge.cpu.kernels.vectors import BFLOAT16, FLOAT32, to_bits
 from blockforge.cpu.kernels.weights import Format
 from blockforge.errors import BlockforgeError
 
-_DOT_TASK_WEIGHTS = 2**18
+_DOT_TASK_BITS = 2**22  # of weights
+_PANEL_TASK_OUTPUTS = 192
 _CHUNK_FLOATS = 6 * 2**20
 
 
@@ -112,14 +113,14 @@ class Program:
             in_pairs = self.in_bfloat16 and weight.format.dtype == BFLOAT16 and x.width % 2 == 0
             tiling = Tiling(x.lanes, in_pairs, weight.transposed)
             kernel, x = panel_kernel(weight.format, tiling), self._paired(x) if in_pairs else x
-            unit = TASK_OUTPUTS if weight.transposed else tiling.tile  # whole vectors of a row
-            per_task = _even_share(weight.rows, TASK_OUTPUTS, unit)
+            per_task = _even_share(weight.rows, _PANEL_TASK_OUTPUTS, tiling.block[0])
         elif weight.transposed:
             kernel, per_task = transposed_kernel(weight.format.dtype), weight.rows
         else:
             tile = DotTile.of(x.rows)
             kernel, arranged = dot_kernel(weight.format, tile), self._arranged(x, weight.format)
-            per_task = _even_share(weight.rows, max(_DOT_TASK_WEIGHTS // x.width, 1), tile.rows)
+            most = max(_DOT_TASK_BITS // (x.width * weight.format.weight_bits), 1)
+            per_task = _even_share(weight.rows, most, tile.rows)
         self._add_job(
             kernel,
             -(-weight.rows // per_task),
