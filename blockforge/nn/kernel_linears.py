@@ -12,7 +12,18 @@ from blockforge.cpu.layers import LINEAR_LAYERS, plain_copy
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 
 
+def _to_lora(layer: nn.Module, **settings: Any) -> nn.Module:
+    """mlx-lm asks a layer that has this method to make its own LoRA."""
+    from blockforge.nn.kernel_lora import KernelLoRALinear
+
+    lora: nn.Module = KernelLoRALinear.from_base(layer, **settings)
+    lora.__class__ = KernelLoRALinear  # `from_base` makes one of mlx-lm's own class
+    return lora
+
+
 class KernelLinear(nn.Linear):
+    to_lora = _to_lora
+
     def __call__(self, x: mx.array) -> mx.array:
         return super().__call__(x) if dispatch.is_too_small(self, x) else dispatch.project(self, x)
 
@@ -21,6 +32,8 @@ class KernelLinear(nn.Linear):
 
 
 class KernelQuantizedLinear(nn.QuantizedLinear):
+    to_lora = _to_lora
+
     def __call__(self, x: mx.array) -> mx.array:
         return super().__call__(x) if dispatch.is_too_small(self, x) else dispatch.project(self, x)
 

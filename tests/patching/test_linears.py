@@ -72,6 +72,29 @@ def test_gradients_with_a_tied_head(kernels, is_lora):
     assert len(kernels.backward) >= 2 * 2 + 1
 
 
+@pytest.mark.parametrize("dropout", [0.0, 0.5])
+@pytest.mark.parametrize("is_quantized", [False, True])
+def test_a_lora_on_attention_runs_on_the_kernels(kernels, is_quantized, dropout):
+    def results(model):
+        if is_quantized:
+            nn.quantize(model, 32)
+        model.freeze()
+        mx.random.seed(0)
+        settings = {"rank": 2, "scale": 2.0, "dropout": dropout, "keys": ["self_attn.q_proj"]}
+        linear_to_lora_layers(model, 2, settings)
+        model.apply(lambda array: array + 0.01, model.trainable_parameter_filter)
+        step = nn.value_and_grad(model, lambda: mx.sin(model(X)).sum())
+        found = step()
+        model = pickle.loads(pickle.dumps(model)).eval()
+        layer = model.layers[0].self_attn.q_proj
+        return [found, model(X), mx.compile(model)(X), layer.fuse(dequantize=True).weight]
+
+    model, twin = models()
+    bf.patch(model, linears=True)
+    assert_close(results(model), results(twin))
+    assert sum(call.lora_scales == (2.0,) for call in kernels.backward) == (0 if dropout else 2)
+
+
 def test_it_still_compiles_pickles_and_is_audited(kernels):
     model, twin = models()
     bf.patch(model, linears=True)
