@@ -139,9 +139,10 @@ class Program:
 
     def _arranged(self, x: Tokens, format: Format) -> tuple[int, int]:
         """The address and width of the tokens as packed weights need them, if these do."""
-        if not (arrangement := Arrangement.of(format)):
+        arrangement = Arrangement.of(format)
+        if not (arrangement and (width := arrangement.floats(x.width))):
             return 0, 0
-        address = self._allocate(x.rows, width := arrangement.floats(x.width), 1).address
+        address = self._allocate(x.rows, width, 1).address
         bits = format.bits if format.mode == "affine" else 0  # small floats are shifted into place
         sizes = (x.width, arrangement.stretch, format.planes, bits)
         self._add_job(arrange_kernel(), x.rows, x.address, x.padded_width, address, *sizes)
