@@ -85,6 +85,13 @@ def test_quantized_blocks_match_float64(quantization, dtype):
         assert_close(block(x), in_float64(block, x), one_rounding(dtype))
 
 
+def test_a_group_size_that_mlx_does_not_make_is_left_to_it():
+    block = bf.build(PLAIN, dim=1024, inner_dim=64, quantization={})
+    layer = block.proj_in
+    layer.group_size, layer.scales, layer.biases = 1024, layer.scales[:, :1], layer.biases[:, :1]
+    assert "in groups of 1024" in bf.uses_kernels(block, mx.ones((1, 1024))).reason
+
+
 @pytest.mark.parametrize("mode", ["mxfp4", "nvfp4", "mxfp8"])
 def test_every_code_and_scale_of_the_float_modes(mode):
     block = bf.build(PLAIN, dim=256, inner_dim=32, activation="identity", bias=False)
